@@ -1,0 +1,73 @@
+"""PyTorch tensors: a direct call when eager, and a registered op when traced."""
+
+from functools import partial
+from typing import Any
+
+import torch
+
+from kernrt._declarations import OPS, Declaration, Fresh
+from kernrt._library import native
+
+if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
+    raise ImportError(f"kernrt needs PyTorch 2.11 or later, and found {torch.__version__}")
+
+_SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "text": "str"}
+# Other subclasses, such as fake tensors, may have no memory of their own.
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+def _allocate(shape: tuple[int, ...], dtype: Any, beside: Any) -> Any:
+    return beside.new_empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+
+
+_FRAMEWORK = native.Framework(
+    array_name="a PyTorch tensor",
+    array_type=torch.Tensor,
+    fresh_type=Fresh,
+    describe=None,
+    allocate=_allocate,
+    current_stream=None,
+)
+
+
+def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
+    if torch.is_grad_enabled():
+        for position in op.array_positions:
+            if getattr(args[position], "requires_grad", False):
+                raise ValueError(
+                    f"{op.name}: {op.passed[position].name} requires a gradient, and kernrt computes none. "
+                    "Call it under torch.no_grad() or torch.inference_mode()"
+                )
+    if torch.compiler.is_dynamo_compiling() or type(args[0]) not in _PLAIN_TYPES:
+        allocated = [
+            _allocate(arg.shape, arg.dtype, args[0]) if isinstance(arg, Fresh) else arg for arg in args
+        ]
+        getattr(torch.ops.kernrt, op.name)(*allocated)
+        return [allocated[position] for position in op.written_positions]
+    return _run(op, args)
+
+
+def _run(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
+    written = _FRAMEWORK.call(op.function, args)
+    # Lets autograd notice that a tensor which it saved has changed.
+    torch._C._increment_version([tensor for tensor in written if tensor is not None])
+    return written
+
+
+def _run_registered(op: Declaration, *args: Any) -> None:
+    _run(op, args)
+
+
+def _schema(op: Declaration) -> str:
+    parameters = []
+    for position, argument in enumerate(op.passed):
+        tensor = "Tensor" + f"(a{position}!)" * argument.is_written + "?" * argument.optional
+        parameters.append(f"{_SCHEMA_TYPES.get(argument.kind, tensor)} {argument.name}")
+    return f"{op.name}({', '.join(parameters)}) -> ()"
+
+
+_LIBRARY = torch.library.Library("kernrt", "DEF")
+for _op in OPS.values():
+    _LIBRARY.define(_schema(_op), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(_op.name, partial(_run_registered, _op), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kernrt::{_op.name}", lambda *_: None, lib=_LIBRARY)

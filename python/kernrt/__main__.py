@@ -1,0 +1,55 @@
+"""`python -m kernrt`: what this build holds, what it finds on this machine, and how to link it from C."""
+
+import argparse
+import os
+import shlex
+from importlib import metadata
+
+from kernrt._library import INSTALL_FOLDER, TVM_FFI_FOLDER, native
+
+FRAMEWORKS = ("torch", "jax", "cupy", "numpy")
+
+
+def c_flags() -> str:
+    return shlex.join(f"-I{folder / 'include'}" for folder in (INSTALL_FOLDER, TVM_FFI_FOLDER))
+
+
+def link_flags() -> str:
+    own, tvm_ffi = INSTALL_FOLDER / "lib", TVM_FFI_FOLDER / "lib"
+    # Unlike a RUNPATH, an RPATH also serves libkernrt's own search for libtvm_ffi.
+    return shlex.join([f"-L{own}", "-lkernrt", f"-Wl,--disable-new-dtags,-rpath,{own}:{tvm_ffi}"])
+
+
+def installed_frameworks() -> list[str]:
+    distributions = metadata.packages_distributions()
+    return [
+        f"{name} {metadata.version(distributions[name][0])}" for name in FRAMEWORKS if name in distributions
+    ]
+
+
+def report() -> str:
+    gpus = native.call_for_text("kernrt.gpus").splitlines()
+    devices = [f"cpu ({len(os.sched_getaffinity(0))} cores)"]
+    devices += [f"cuda:{index} ({name})" for index, name in enumerate(gpus)]
+    rows = {
+        "kernrt": native.call_for_text("kernrt.version"),
+        "built for": ", ".join(["cpu", *native.call_for_text("kernrt.cuda_archs").split()]),
+        "devices": ", ".join(devices),
+        "frameworks": ", ".join(installed_frameworks()) or "none",
+        "C flags": c_flags(),
+        "link flags": link_flags(),
+    }
+    return "\n".join(f"{label:<11} {value}" for label, value in rows.items())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m kernrt", description="Describe this install of kernrt.")
+    parser.add_argument("--cflags", action="store_true", help="print only a C compiler's flags")
+    parser.add_argument("--libs", action="store_true", help="print only a linker's flags")
+    options = parser.parse_args()
+    flags = [c_flags()] * options.cflags + [link_flags()] * options.libs
+    print(" ".join(flags) if flags else report())
+
+
+if __name__ == "__main__":
+    main()

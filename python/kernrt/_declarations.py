@@ -1,0 +1,56 @@
+"""The ops' arguments, as the library declares them."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from kernrt._library import native
+
+
+@dataclass(frozen=True)
+class Argument:
+    name: str
+    doc: str
+    kind: str
+    optional: bool
+    rowwise: bool
+    in_c_struct: bool
+    default: Any
+
+    @property
+    def is_array(self) -> bool:
+        return self.kind in ("input", "output", "updated", "scratch")
+
+    @property
+    def is_written(self) -> bool:
+        return self.kind in ("output", "updated")
+
+
+class Declaration:
+    """An op, a handle's method, or a record of options."""
+
+    def __init__(self, name: str, form: str, doc: str, arguments: list[dict[str, Any]]) -> None:
+        self.name = name
+        self.form = form
+        self.doc = doc
+        self.arguments = tuple(Argument(**argument) for argument in arguments)
+        # What a Python caller passes: adapters supply the scratch.
+        self.passed = tuple(argument for argument in self.arguments if argument.kind != "scratch")
+        self.array_positions = tuple(at for at, argument in enumerate(self.passed) if argument.is_array)
+        self.written_positions = tuple(at for at, argument in enumerate(self.passed) if argument.is_written)
+        if form != "record":
+            self.function = native.Function(name, [(each.name, each.kind) for each in self.arguments])
+
+
+class Fresh(NamedTuple):
+    """Stands for an output that the adapter allocates."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+
+
+DECLARATIONS = {
+    fields["name"]: Declaration(**fields)
+    for fields in json.loads(native.call_for_text("kernrt.declarations"))
+}
+OPS = {name: declared for name, declared in DECLARATIONS.items() if declared.form != "record"}

@@ -1,0 +1,34 @@
+"""What the op families call: `call(op, ...)`, and ways to describe outputs."""
+
+from typing import Any, TypeAlias
+
+from kernrt._declarations import OPS, Declaration, Fresh
+from kernrt.adapters import adapter_for
+
+__all__ = ["OPS", "Array", "Fresh", "call", "is_array", "like", "shape_of"]
+
+# A PyTorch tensor, or an array of JAX, CuPy or NumPy.
+Array: TypeAlias = Any
+
+
+def call(op: Declaration, *args: Any) -> list[Array]:
+    """Run an op on the framework of its first argument, and return the arrays that it writes.
+
+    `args` are all the declared arguments but the scratch, in order. None is an absent array, and a `Fresh` is
+    an output to allocate.
+    """
+    return adapter_for(op, args[0]).call(op, args)
+
+
+def shape_of(array: Array) -> tuple[int, ...]:
+    """The shape, or () for what is no array: the call then refuses it by name."""
+    return tuple(getattr(array, "shape", ()))
+
+
+def like(array: Array) -> Fresh:
+    return Fresh(shape_of(array), getattr(array, "dtype", None))
+
+
+def is_array(value: Any) -> bool:
+    """Tell an array from a scalar, for options that take either. NumPy's scalars have no length."""
+    return not isinstance(value, (int, float)) and hasattr(value, "shape") and hasattr(type(value), "__len__")

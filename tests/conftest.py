@@ -1,0 +1,24 @@
+import os
+
+# Before JAX starts: it shares the GPU with other frameworks here, and shard_map needs two devices.
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
+
+import numpy as np
+import pytest
+
+from backends import BACKENDS
+
+
+@pytest.fixture(params=BACKENDS, ids=lambda backend: backend.name)
+def backend(request):
+    return request.param
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+def pytest_report_header():
+    return "backends: " + ", ".join(backend.name for backend in BACKENDS)
