@@ -1,0 +1,191 @@
+// Vectors for the CPU kernels, in GCC's portable extensions.
+//
+// The width is the same on every CPU, and with it the order of every reduction. It is AVX2's, since GCC keeps
+// a vector that is wider than the machine's registers in memory.
+#pragma once
+
+#include <cstring>
+#include <initializer_list>
+
+#include "kernels/common/dtype.h"
+
+namespace kernrt::simd {
+
+inline constexpr int kLanes = 8;
+
+// These have C's operators, lane by lane. A scalar operand stands for all lanes, and `a < b ? c : d` selects.
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
+
+inline constexpr Ints kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7};
+
+inline Floats splat(float value) { return value - Floats{}; }
+
+// Both give `a` where either is NaN.
+inline Floats max(Floats a, Floats b) { return b > a ? b : a; }
+inline Floats min(Floats a, Floats b) { return b < a ? b : a; }
+
+namespace detail {
+
+using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using ShortPairs = uint16_t __attribute__((vector_size(4 * kLanes)));
+
+// Shuffles, since GCC compiles __builtin_convertvector half a register at a time.
+inline Words widen(Shorts bits) {
+  return Words(__builtin_shufflevector(bits, Shorts{}, 0, 8, 1, 8, 2, 8, 3, 8, 4, 8, 5, 8, 6, 8, 7, 8));
+}
+inline Shorts narrow(Words bits) {
+  return __builtin_shufflevector(ShortPairs(bits), ShortPairs(bits), 0, 2, 4, 6, 8, 10, 12, 14);
+}
+
+// The fp16 conversions never form a denormal fp32, which the thread might flush.
+inline Floats from_half(Words bits) {
+  const Ints shifted = Ints(bits & 0x7fff) << 13;
+  const Ints normal = shifted + (112 << 23);
+  const Ints denormal = Ints(Floats(normal + (1 << 23)) - 0x1p-14f);
+  const Ints finite = shifted < (1 << 23) ? denormal : normal;
+  const Ints magnitude = shifted >= (31 << 23) ? normal + (112 << 23) : finite;
+  return Floats(Words(magnitude) | (bits & 0x8000) << 16);
+}
+
+inline Words to_half(Floats values) {
+  const Floats magnitude = Floats(Words(values) & 0x7fffffff);
+  const Floats limited = min(magnitude, splat(65504.f));
+  const Words normal = (Words(limited) - (112 << 23) + 0xfff + (Words(limited) >> 13 & 1)) >> 13;
+  const Words denormal = Words(limited + 0.5f) - Words(splat(0.5f));  // the addition rounds to units of 2^-24
+  const Words number = (limited < 0x1p-14f ? denormal : normal) | (Words(values) >> 16 & 0x8000);
+  return values == values ? number : 0x7fff;
+}
+
+inline Words to_bfloat16(Floats values) {
+  constexpr float kLargest = 0x1.fep127f;
+  const Words bits = Words(min(max(values, splat(-kLargest)), splat(kLargest)));
+  return values == values ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
+}
+
+template <class Combine>
+float fold(Floats values, Combine combine) {
+  values = combine(values, __builtin_shufflevector(values, values, 4, 5, 6, 7, 0, 1, 2, 3));
+  values = combine(values, __builtin_shufflevector(values, values, 2, 3, 0, 1, 6, 7, 4, 5));
+  return combine(values, __builtin_shufflevector(values, values, 1, 0, 3, 2, 5, 4, 7, 6))[0];
+}
+
+}  // namespace detail
+
+// T is float, Half or BFloat16, at any address that suits a T.
+template <class T>
+Floats load(const T* source) {
+  std::conditional_t<std::is_same_v<T, float>, Floats, detail::Shorts> stored;
+  std::memcpy(&stored, source, sizeof stored);
+  if constexpr (std::is_same_v<T, float>) {
+    return stored;
+  } else if constexpr (std::is_same_v<T, Half>) {
+    return detail::from_half(detail::widen(stored));
+  } else {
+    return Floats(detail::widen(stored) << 16);
+  }
+}
+
+// Rounds to nearest even. As on the GPU, the 16-bit types saturate, infinities too, and NaN stays NaN.
+template <class T>
+void store(T* target, Floats values) {
+  if constexpr (std::is_same_v<T, float>) {
+    std::memcpy(target, &values, sizeof values);
+  } else {
+    const detail::Shorts bits =
+        detail::narrow(std::is_same_v<T, Half> ? detail::to_half(values) : detail::to_bfloat16(values));
+    std::memcpy(target, &bits, sizeof bits);
+  }
+}
+
+// Reads the first `count` lanes, or all if there are fewer. The others are `fill`.
+template <class T>
+Floats load(const T* source, int64_t count, float fill = 0.f) {
+  if (count >= kLanes) [[likely]] {
+    return load(source);
+  }
+  T padded[kLanes] = {};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) padded[lane] = source[lane];
+  }
+  return kLaneIndex < static_cast<int32_t>(count) ? load(padded) : splat(fill);
+}
+
+// Writes the first `count` lanes, or all if there are fewer.
+template <class T>
+void store(T* target, Floats values, int64_t count) {
+  if (count >= kLanes) [[likely]] {
+    return store(target, values);
+  }
+  T padded[kLanes];
+  store(padded, values);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (lane < count) target[lane] = padded[lane];
+  }
+}
+
+// Calls `body(start, count)` for each vector of a row. `count` is the constant kLanes but for a last, partial
+// one.
+template <class Body>
+void for_each_vector(int64_t width, const Body& body) {
+  int64_t start = 0;
+  for (; start + kLanes <= width; start += kLanes) body(start, kLanes);
+  if (start < width) body(start, static_cast<int>(width - start));
+}
+
+inline float horizontal_sum(Floats values) {
+  return detail::fold(values, [](Floats a, Floats b) { return a + b; });
+}
+
+// Of lanes that hold no NaN.
+inline float horizontal_max(Floats values) { return detail::fold(values, max); }
+
+// Within 2 units in the last place. exp(0) is 1, results under 2^-125 may be 0, and NaN stays NaN.
+inline Floats exp(Floats x) {
+  constexpr float kLowest = -86.7f, kRounder = 0x1.8p23f;
+  const Floats limited = min(max(x, splat(kLowest)), splat(89.f));
+  const Floats shifted = limited * 0x1.715476p0f + kRounder;  // holds round(x / ln 2) in its low bits
+  const Floats twos = shifted - kRounder;
+  // ln 2 in two parts, the first short enough for an exact product.
+  const Floats rest = limited - twos * 0x1.62e4p-1f - twos * 0x1.7f7d1cp-20f;
+  Floats series = rest * (1.f / 5040) + 1.f / 720;
+  for (float coefficient : {1.f / 120, 1.f / 24, 1.f / 6, 0.5f, 1.f, 1.f})
+    series = series * rest + coefficient;
+  // 2^128 is no float, so the power of two comes in two factors.
+  const Floats half_power = Floats((Words(shifted) + 126) << 23);
+  return x < kLowest ? 0.f : (series + series) * half_power;
+}
+
+// Runs `body()`, compiled with everything that it calls for the best instruction set of this CPU. Put it
+// inside parallel_for's body and around the loops: what runs outside it has the baseline's instructions only.
+#ifdef __x86_64__
+namespace detail {
+
+template <class Body>
+[[gnu::flatten, gnu::target("avx2,fma,bmi2,avx512f,avx512vl,avx512bw,avx512dq")]] void run_v4(
+    const Body& body) {
+  body();
+}
+
+template <class Body>
+[[gnu::flatten, gnu::target("avx2,fma,bmi2")]] void run_v3(const Body& body) {
+  body();
+}
+
+}  // namespace detail
+
+template <class Body>
+void vectorised(const Body& body) {
+  if (__builtin_cpu_supports("x86-64-v4")) return detail::run_v4(body);
+  if (__builtin_cpu_supports("x86-64-v3")) return detail::run_v3(body);
+  body();
+}
+#else
+template <class Body>
+[[gnu::flatten]] void vectorised(const Body& body) {
+  body();
+}
+#endif
+
+}  // namespace kernrt::simd
