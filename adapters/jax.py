@@ -10,12 +10,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernrt._declarations import Declaration, Fresh
+from kernrt._declarations import Declaration, Fresh, Handle
 from kernrt._library import LIBRARY, native
 from kernrt.adapters._dtypes import dlpack_dtype
 
 jax.ffi.register_ffi_target("kernrt", jax.ffi.pycapsule(LIBRARY.kernrt_xla_cpu), platform="cpu")
 jax.ffi.register_ffi_target("kernrt", jax.ffi.pycapsule(LIBRARY.kernrt_xla_cuda), platform="CUDA")
+
+for _handle_type in Handle.__subclasses__():
+    jax.tree_util.register_pytree_node(
+        _handle_type,
+        lambda handle: ((handle._workspace,), handle._identity),
+        lambda identity, leaves, make=_handle_type: make(leaves[0], identity),
+    )
 
 
 class _Source(IntEnum):
@@ -82,7 +89,8 @@ def _refuse_repeated_outputs(op: Declaration, args: tuple[Any, ...]) -> None:
             earlier = names.setdefault(id(args[position]), name)
             if earlier != name:
                 raise ValueError(
-                    f"{op.name}: {earlier} and {name} are both written, and share memory; expected separate arrays"
+                    f"{op.name}: {earlier} and {name} are both written, and share memory; "
+                    "expected separate arrays"
                 )
 
 

@@ -50,8 +50,9 @@ TVMFFIAny invoke(const Handle& function, TVMFFIAny* values, size_t count) {
   return result;
 }
 
-std::string call_for_text(const std::string& name) {
-  const TVMFFIAny result = invoke(find_function(name), nullptr, 0);
+std::string call_for_text(const std::string& name, const std::string& argument) {
+  TVMFFIAny value{.type_index = kTVMFFIRawStr, .v_c_str = argument.c_str()};
+  const TVMFFIAny result = invoke(find_function(name), &value, !argument.empty());
   if (result.type_index == kTVMFFISmallStr) return {result.v_bytes, result.small_str_len};
   const Handle owner(result.v_obj, TVMFFIObjectDecRef);
   const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(result.v_obj);
@@ -314,7 +315,7 @@ NB_MODULE(_native, module) {
   // Frameworks' registries keep ops alive until the process ends.
   nb::set_leak_warnings(false);
 
-  module.def("call_for_text", call_for_text, "name"_a);
+  module.def("call_for_text", call_for_text, "name"_a, "argument"_a = "");
   module.def("address_of", address_of, "array"_a);
   nb::class_<Function>(module, "Function")
       .def(nb::init<const std::string&, const std::vector<std::pair<std::string, std::string>>&>());

@@ -11,19 +11,6 @@ DLDevice device_of(const Tensor& tensor) {
   return device.device_type == kDLCPU || device.device_type == kDLCUDAHost ? DLDevice{kDLCPU, 0} : device;
 }
 
-void check_description(const Tensor& tensor) {
-  const DLTensor& raw = tensor.raw();
-  require(raw.ndim == 0 || (raw.ndim > 0 && raw.shape != nullptr), tensor.name(), " has ndim ", raw.ndim,
-          " and no shape to match");
-  for (int axis = 0; axis < raw.ndim; ++axis) {
-    require(raw.shape[axis] >= 0, tensor.name(), " has size ", raw.shape[axis], " on axis ", axis,
-            ", expected 0 or more");
-  }
-  const DLDevice device = device_of(tensor);
-  require(device.device_type == kDLCPU || device.device_type == kDLCUDA, tensor.name(), " is on ",
-          DeviceName{device}, ", expected the CPU or a CUDA GPU");
-}
-
 void check_memory(const Tensor& tensor, bool written) {
   if (tensor.numel() == 0) return;
   require(tensor.raw().data != nullptr, tensor.name(), " has shape ", tensor.shape(), " and no memory");
@@ -62,6 +49,19 @@ void check_overlaps(const Declaration& declaration, const void* op) {
 }
 
 }  // namespace
+
+void check_description(const Tensor& tensor) {
+  const DLTensor& raw = tensor.raw();
+  require(raw.ndim == 0 || (raw.ndim > 0 && raw.shape != nullptr), tensor.name(), " has ndim ", raw.ndim,
+          " and no shape to match");
+  for (int axis = 0; axis < raw.ndim; ++axis) {
+    require(raw.shape[axis] >= 0, tensor.name(), " has size ", raw.shape[axis], " on axis ", axis,
+            ", expected 0 or more");
+  }
+  const DLDevice device = device_of(tensor);
+  require(device.device_type == kDLCPU || device.device_type == kDLCUDA, tensor.name(), " is on ",
+          DeviceName{device}, ", expected the CPU or a CUDA GPU");
+}
 
 Call::Call(const Declaration& declaration, const void* op, Mode mode) : mode_(mode) {
   const char* first = nullptr;

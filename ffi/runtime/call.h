@@ -11,6 +11,9 @@
 
 namespace kernrt::ffi {
 
+// That a DLTensor has a shape which can be read, and a device which kernrt runs on.
+void check_description(const Tensor& tensor);
+
 class Call {
  public:
   enum class Mode { kRun, kDryRun };

@@ -20,22 +20,14 @@ union Field {
 };
 static_assert(sizeof(Field) == 8 && sizeof(size_t) == 8);
 
-[[noreturn]] void wrong_type(const Argument& argument, const char* expected) {
-  fail(ErrorKind::kType, argument.name, " has the wrong type, expected ", expected);
+[[noreturn]] void wrong_type(const char* name, const char* expected) {
+  fail(ErrorKind::kType, name, " has the wrong type, expected ", expected);
 }
 
 const DLTensor* tensor_from(const TVMFFIAny& value, const Argument& argument) {
   if (value.type_index == kTVMFFIDLTensorPtr) return static_cast<const DLTensor*>(value.v_ptr);
   if (value.type_index == kTVMFFITensor) return TVMFFITensorGetDLTensorPtr(value.v_obj);
-  wrong_type(argument, "an array");
-}
-
-std::string_view text_from(const TVMFFIAny& value, const Argument& argument) {
-  if (value.type_index == kTVMFFIRawStr) return value.v_c_str;
-  if (value.type_index == kTVMFFISmallStr) return {value.v_bytes, value.small_str_len};
-  if (value.type_index != kTVMFFIStr) wrong_type(argument, "a string");
-  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(value.v_obj);
-  return {bytes->data, bytes->size};
+  wrong_type(argument.name, "an array");
 }
 
 template <class Number>
@@ -48,6 +40,14 @@ Number parse_number(std::string_view text, const Argument& argument) {
 }
 
 }  // namespace
+
+std::string_view text_from(const TVMFFIAny& value, const char* name) {
+  if (value.type_index == kTVMFFIRawStr) return value.v_c_str;
+  if (value.type_index == kTVMFFISmallStr) return {value.v_bytes, value.small_str_len};
+  if (value.type_index != kTVMFFIStr) wrong_type(name, "a string");
+  const TVMFFIByteArray* bytes = TVMFFIBytesGetByteArrayPtr(value.v_obj);
+  return {bytes->data, bytes->size};
+}
 
 Argument& Declaration::add(const char* name, const void* member, const char* doc, Kind kind) {
   const size_t offset = static_cast<const char*>(member) - static_cast<const char*>(prototype_);
@@ -115,18 +115,18 @@ void Declaration::read_ffi(const TVMFFIAny* values, int count, void* op) const {
     const bool is_integer = value.type_index == kTVMFFIInt || value.type_index == kTVMFFIBool;
     switch (argument.kind) {
       case Kind::kInt:
-        if (!is_integer) wrong_type(argument, "an integer");
+        if (!is_integer) wrong_type(argument.name, "an integer");
         member_of<int64_t>(op, argument) = value.v_int64;
         break;
       case Kind::kFloat:
-        if (!is_integer && value.type_index != kTVMFFIFloat) wrong_type(argument, "a number");
+        if (!is_integer && value.type_index != kTVMFFIFloat) wrong_type(argument.name, "a number");
         member_of<double>(op, argument) = is_integer ? static_cast<double>(value.v_int64) : value.v_float64;
         break;
       case Kind::kBool:
-        if (!is_integer) wrong_type(argument, "a bool");
+        if (!is_integer) wrong_type(argument.name, "a bool");
         member_of<bool>(op, argument) = value.v_int64 != 0;
         break;
-      case Kind::kText: member_of<std::string_view>(op, argument) = text_from(value, argument); break;
+      case Kind::kText: member_of<std::string_view>(op, argument) = text_from(value, argument.name); break;
       default: member_of<Tensor>(op, argument) = Tensor(tensor_from(value, argument), argument.name);
     }
   }
@@ -175,7 +175,7 @@ void Declaration::read_text(std::string_view text, void* op) const {
       case Kind::kFloat: member_of<double>(op, *argument) = parse_number<double>(value, *argument); break;
       case Kind::kBool: member_of<bool>(op, *argument) = parse_number<int64_t>(value, *argument) != 0; break;
       case Kind::kText: member_of<std::string_view>(op, *argument) = value; break;
-      default: wrong_type(*argument, "an array");
+      default: wrong_type(argument->name, "an array");
     }
   }
 }

@@ -75,6 +75,8 @@ class Declaration {
   std::vector<Argument> arguments_;
 };
 
+std::string_view text_from(const TVMFFIAny& value, const char* name);
+
 template <class T>
 T& member_of(void* op, const Argument& argument) {
   return *reinterpret_cast<T*>(static_cast<char*>(op) + argument.offset);

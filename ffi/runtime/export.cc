@@ -28,11 +28,6 @@ Error error_in_flight(const char* name) {
 
 TVMFFIByteArray bytes_of(std::string_view text) { return {text.data(), text.size()}; }
 
-int return_text(const std::string& text, TVMFFIAny* result) {
-  const TVMFFIByteArray bytes = bytes_of(text);
-  return TVMFFIStringFromByteArray(&bytes, result);
-}
-
 int declarations(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
   std::string list;
   for (const auto& [name, json] : published_json()) list += (list.empty() ? "" : ",") + json;
@@ -61,6 +56,11 @@ int version(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result) {
 }
 
 }  // namespace
+
+int return_text(const std::string& text, TVMFFIAny* result) {
+  const TVMFFIByteArray bytes = bytes_of(text);
+  return TVMFFIStringFromByteArray(&bytes, result);
+}
 
 int report_to_c(const char* name) noexcept {
   const Error error = error_in_flight(name);

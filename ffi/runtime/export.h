@@ -64,6 +64,8 @@ inline void store_size(int64_t size, int64_t* bytes) {
   *bytes = size;
 }
 
+int return_text(const std::string& text, TVMFFIAny* result);
+
 inline void store_result(int64_t value, TVMFFIAny* result) {
   result->type_index = kTVMFFIInt;
   result->zero_padding = 0;

@@ -49,6 +49,14 @@ class Fresh(NamedTuple):
     dtype: Any
 
 
+class Handle:
+    """An opaque object: one array of device memory, and a hashable identity that says how to read it."""
+
+    def __init__(self, workspace: Any, identity: Any) -> None:
+        self._workspace = workspace
+        self._identity = identity
+
+
 DECLARATIONS = {
     fields["name"]: Declaration(**fields)
     for fields in json.loads(native.call_for_text("kernrt.declarations"))

@@ -2,10 +2,10 @@
 
 from typing import Any, TypeAlias
 
-from kernrt._declarations import OPS, Declaration, Fresh
+from kernrt._declarations import OPS, Declaration, Fresh, Handle
 from kernrt.adapters import adapter_for
 
-__all__ = ["OPS", "Array", "Fresh", "call", "is_array", "like", "shape_of"]
+__all__ = ["OPS", "Array", "Fresh", "Handle", "call", "dtype_name", "is_array", "like", "shape_of"]
 
 # A PyTorch tensor, or an array of JAX, CuPy or NumPy.
 Array: TypeAlias = Any
@@ -32,3 +32,11 @@ def like(array: Array) -> Fresh:
 def is_array(value: Any) -> bool:
     """Tell an array from a scalar, for options that take either. NumPy's scalars have no length."""
     return not isinstance(value, (int, float)) and hasattr(value, "shape") and hasattr(type(value), "__len__")
+
+
+def dtype_name(op: str, argument: str, dtype: Any) -> str:
+    """The name of a dtype that is given by name or as any framework's own."""
+    name = str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if not name.isidentifier():
+        raise TypeError(f"{op}: {argument} is {dtype!r}, expected a dtype or its name")
+    return name

@@ -1,0 +1,106 @@
+// How attention is cut up on a device: a pure function of the configuration and the bounds, never the
+// lengths.
+#pragma once
+
+#include "kernels/common/device.h"
+#include "kernels/common/dtype.h"
+
+namespace kernrt::attention {
+
+// The query heads that share a KV head are packed into the rows of one tile: row = token * group + head.
+struct Shape {
+  int32_t qo_heads, kv_heads, head_dim;
+  DType dtype;
+  bool causal;
+  // Bounds on every batch that is planned.
+  int32_t batch, max_tokens, max_qo_len, max_kv_len;
+
+  KERNRT_HD int32_t group() const { return qo_heads / kv_heads; }
+  KERNRT_HD int32_t max_request_rows() const { return max_qo_len * group(); }
+};
+
+inline constexpr int32_t kMaxBatch = 1 << 20;
+inline constexpr int32_t kMaxKvLen = 1 << 30;
+inline constexpr int32_t kMaxRows = 1 << 30;  // tokens times query heads
+
+// Workspace and scratch are sized for this many CTAs at once, so that no size depends on the GPU.
+inline constexpr int32_t kMaxCtas = 320;
+
+inline constexpr int32_t kLongRows = 128;
+inline constexpr int32_t kLongStep = 64;  // keys
+
+// The short-query kernel: each warp streams its own tiles of 16 or 32 keys through this much shared memory.
+inline constexpr int32_t kShortSharedBytes = 98 * 1024;
+KERNRT_HD constexpr int32_t short_warps(int32_t head_dim) { return head_dim > 128 ? 2 : 4; }
+KERNRT_HD constexpr int32_t short_warp_keys(int32_t head_dim) { return head_dim < 128 ? 32 : 16; }
+
+struct Config {
+  // A request with at most this many rows goes on the short list.
+  int32_t short_rows;
+  // KV heads that one short-list CTA takes side by side. Its warps that remain divide the keys.
+  int32_t heads_per_cta;
+  // Keys that a short-list CTA takes at once; cuts fall on multiples of this.
+  int32_t short_step;
+  // The short list is cut into this many equal shares. A worker is the CTAs that cover all KV heads.
+  int32_t short_workers;
+  // The fewest steps that are worth a worker.
+  int32_t min_share;
+  // Long-list tiles are split along the keys while there are fewer of them than this.
+  int32_t long_workers;
+  int32_t variant;
+};
+
+// For tests and sweeps. Zero leaves a choice to `choose`.
+struct Overrides {
+  int32_t ctas = 0, heads_per_cta = 0, min_share = 0, variant = 0;
+};
+
+inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides& overrides) {
+  if (overrides.ctas > 0) ctas = overrides.ctas;
+  ctas = lesser(ctas, kMaxCtas);
+  // The wide tile has the registers for small heads only, and is wasted where requests may be of any length.
+  const bool wide = shape.head_dim <= 128 && shape.max_request_rows() > 16 &&
+                    (shape.max_request_rows() <= 64 || shape.group() > 16);
+  const int32_t warps = short_warps(shape.head_dim);
+  int32_t heads_per_cta = 1;
+  const int32_t wanted_heads = overrides.heads_per_cta > 0 ? overrides.heads_per_cta : 1;
+  while (2 * heads_per_cta <= lesser(wanted_heads, warps) && shape.kv_heads % (2 * heads_per_cta) == 0) {
+    heads_per_cta *= 2;
+  }
+  return {
+      .short_rows = wide ? 32 : 16,
+      .heads_per_cta = heads_per_cta,
+      .short_step = warps / heads_per_cta * short_warp_keys(shape.head_dim),
+      .short_workers = greater(1, ctas / (shape.kv_heads / heads_per_cta)),
+      .min_share = overrides.min_share > 0 ? overrides.min_share : 1,
+      .long_workers = greater(1, ctas / shape.kv_heads),
+      .variant = overrides.variant,
+  };
+}
+
+inline Config choose(const Shape& shape, const Gpu& gpu, const Overrides& overrides = {}) {
+  const int32_t ctas_per_sm = clamped(gpu.shared_bytes_per_sm / (kShortSharedBytes + 1024), 1, 2);
+  return choose_for_ctas(shape, gpu.sm_count * ctas_per_sm, overrides);
+}
+
+// Not by the number of threads, so that the bits are the same however many there are.
+inline Config choose_for_cpu(const Shape& shape, Overrides overrides = {}) {
+  if (overrides.min_share == 0) overrides.min_share = 4;
+  return choose_for_ctas(shape, 64, overrides);
+}
+
+// The configuration that needs the most scratch.
+inline Config choose_largest(const Shape& shape, Overrides overrides = {}) {
+  overrides.ctas = kMaxCtas;
+  return choose_for_ctas(shape, kMaxCtas, overrides);
+}
+
+KERNRT_HD bool may_have_short(const Shape& shape, const Config& config) {
+  return shape.group() <= config.short_rows;
+}
+
+KERNRT_HD bool may_have_long(const Shape& shape, const Config& config) {
+  return shape.max_request_rows() > config.short_rows;
+}
+
+}  // namespace kernrt::attention
