@@ -1,0 +1,28 @@
+"""One row of an attention table: kernrt and the peers on one shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from benchmarks.attention import Shape, checker, kernrt_calls, make_attention, make_inputs
+from benchmarks.attention_peers import PEERS
+from benchmarks.harness import KERNRT, Result, check_and_time
+
+
+@dataclass(frozen=True)
+class AttentionCase:
+    name: str
+    shape: Shape
+
+    @property
+    def floor_us(self) -> float:
+        return self.shape.floor_us
+
+    def measure(self, peers: Sequence[str]) -> dict[str, Result]:
+        inputs = make_inputs(self.shape)
+        error_of = checker(inputs)
+        results = {KERNRT: check_and_time(lambda: kernrt_calls(make_attention(self.shape), inputs), error_of)}
+        for name in peers:
+            if PEERS[name].has_shape(self.shape):
+                results[name] = check_and_time(partial(PEERS[name].make_calls, inputs), error_of)
+        return results

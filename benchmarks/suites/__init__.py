@@ -1,0 +1,11 @@
+"""One table of cases in each module."""
+
+from benchmarks.suites import decode, host, prefill, rows, sampling
+
+SUITES = {
+    "decode": decode.SUITE,
+    "prefill": prefill.SUITE,
+    "rows": rows.SUITE,
+    "sampling": sampling.SUITE,
+    "host": host.SUITE,
+}
