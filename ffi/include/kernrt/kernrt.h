@@ -34,6 +34,50 @@ const char* kernrt_version(void);
 /* clang-format off */
 /* BEGIN GENERATED: ffi/generate_header.py writes this part from the ops' declarations. */
 
+/* residual += x, and x becomes the rmsnorm of that sum before it is rounded. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32; updated */
+  const DLTensor* x;
+  /* like x; updated */
+  const DLTensor* residual;
+  /* [width], of x's dtype */
+  const DLTensor* weight;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weight, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtAddRmsnormArgs;
+void kernrt_add_rmsnorm_defaults(void* fields, size_t struct_size);
+static inline void kernrt_add_rmsnorm_args_init(KernrtAddRmsnormArgs* fields) {
+  kernrt_add_rmsnorm_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_add_rmsnorm(const KernrtAddRmsnormArgs* args, void* stream);
+KernrtStatus kernrt_add_rmsnorm_scratch_size(const KernrtAddRmsnormArgs* args, int64_t* bytes);
+
+/* Copies each token's keys and values to its slot of a paged cache. */
+typedef struct {
+  size_t struct_size;
+  /* [..., heads, dim], float16, bfloat16 or float32 */
+  const DLTensor* k;
+  /* [..., heads, dim_v], of k's dtype */
+  const DLTensor* v;
+  /* [pages, page_size, heads, dim], of k's dtype; updated */
+  const DLTensor* k_cache;
+  /* [pages, page_size, heads, dim_v], of k's dtype; updated */
+  const DLTensor* v_cache;
+  /* [...], int32 or int64: page * page_size + offset, or -1 to skip the token */
+  const DLTensor* slots;
+  /* NHD, or HND for caches of [pages, heads, page_size, dim]; default "NHD" */
+  const char* layout;
+} KernrtAppendKvArgs;
+void kernrt_append_kv_defaults(void* fields, size_t struct_size);
+static inline void kernrt_append_kv_args_init(KernrtAppendKvArgs* fields) {
+  kernrt_append_kv_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_append_kv(const KernrtAppendKvArgs* args, void* stream);
+KernrtStatus kernrt_append_kv_scratch_size(const KernrtAppendKvArgs* args, int64_t* bytes);
+
 /* Attention for one request, with no plan to make. */
 typedef struct {
   size_t struct_size;
@@ -85,6 +129,29 @@ void kernrt_attention_config_defaults(void* fields, size_t struct_size);
 static inline void kernrt_attention_config_init(KernrtAttentionConfig* fields) {
   kernrt_attention_config_defaults(fields, sizeof *fields);
 }
+
+/* Merges the attention states of two disjoint sets of keys into that of their union. */
+typedef struct {
+  size_t struct_size;
+  /* [..., dim], float16, bfloat16 or float32 */
+  const DLTensor* out_a;
+  /* [...], float32: the natural log-sum-exp, or -inf for no keys */
+  const DLTensor* lse_a;
+  /* like out_a */
+  const DLTensor* out_b;
+  /* like lse_a */
+  const DLTensor* lse_b;
+  /* like out_a, and may be out_a or out_b; written */
+  const DLTensor* out;
+  /* like lse_a, and may be lse_a or lse_b; written */
+  const DLTensor* lse;
+} KernrtMergeStatesArgs;
+void kernrt_merge_states_defaults(void* fields, size_t struct_size);
+static inline void kernrt_merge_states_args_init(KernrtMergeStatesArgs* fields) {
+  kernrt_merge_states_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_merge_states(const KernrtMergeStatesArgs* args, void* stream);
+KernrtStatus kernrt_merge_states_scratch_size(const KernrtMergeStatesArgs* args, int64_t* bytes);
 
 /* Bounds on every batch that a plan will hold. Its size and its launches depend on these alone. */
 typedef struct {
@@ -141,6 +208,96 @@ void kernrt_plan_update_defaults(void* fields, size_t struct_size);
 static inline void kernrt_plan_update_args_init(KernrtPlanUpdateArgs* fields) {
   kernrt_plan_update_defaults(fields, sizeof *fields);
 }
+
+/* out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [width], of x's dtype */
+  const DLTensor* weight;
+  /* like x, and may be x; written */
+  const DLTensor* out;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weight, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtRmsnormArgs;
+void kernrt_rmsnorm_defaults(void* fields, size_t struct_size);
+static inline void kernrt_rmsnorm_args_init(KernrtRmsnormArgs* fields) {
+  kernrt_rmsnorm_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_rmsnorm(const KernrtRmsnormArgs* args, void* stream);
+KernrtStatus kernrt_rmsnorm_scratch_size(const KernrtRmsnormArgs* args, int64_t* bytes);
+
+/* Rotates pair i of each head's channels by the angle position * theta^(-2 i / rotary_dim). */
+typedef struct {
+  size_t struct_size;
+  /* [..., heads, dim], float16, bfloat16 or float32; updated */
+  const DLTensor* q;
+  /* [..., kv_heads, dim], of q's dtype; updated; may be NULL */
+  const DLTensor* k;
+  /* [...], int32 or int64; -1 leaves a token as it is */
+  const DLTensor* positions;
+  /* [positions, rotary_dim] of any float dtype, cosines then sines, in place of theta; may be NULL */
+  const DLTensor* cos_sin;
+  /* the base of the frequencies; default 10000 */
+  double theta;
+  /* how many leading channels rotate; -1 is the width of cos_sin, or else dim; default -1 */
+  int64_t rotary_dim;
+  /* pair channels 2 i and 2 i + 1, and not i and i + rotary_dim / 2; default false */
+  int64_t interleave;
+} KernrtRopeArgs;
+void kernrt_rope_defaults(void* fields, size_t struct_size);
+static inline void kernrt_rope_args_init(KernrtRopeArgs* fields) {
+  kernrt_rope_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_rope(const KernrtRopeArgs* args, void* stream);
+KernrtStatus kernrt_rope_scratch_size(const KernrtRopeArgs* args, int64_t* bytes);
+
+/* Draws a token from softmax(logits / temperature) for each row, or -1 if all are NaN or -inf. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* logits;
+  /* [...], int32; written */
+  const DLTensor* out;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* any 64 bits; a seed that rows share is mixed with the row's number; default 0 */
+  int64_t seed;
+  /* in place of seed: [...] or one element, of 32- or 64-bit integers; may be NULL */
+  const DLTensor* seeds;
+  /* any 64 bits; advance it for each draw with the same seed; default 0 */
+  int64_t offset;
+  /* in place of offset: [...] or one element, of 32- or 64-bit integers; may be NULL */
+  const DLTensor* offsets;
+  /* 0 takes the greatest logit; default 1 */
+  double temperature;
+  /* in place of temperature: [...] or one element, of any float dtype; may be NULL */
+  const DLTensor* temperatures;
+} KernrtSampleArgs;
+void kernrt_sample_defaults(void* fields, size_t struct_size);
+static inline void kernrt_sample_args_init(KernrtSampleArgs* fields) {
+  kernrt_sample_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_sample(const KernrtSampleArgs* args, void* stream);
+KernrtStatus kernrt_sample_scratch_size(const KernrtSampleArgs* args, int64_t* bytes);
+
+/* out = silu(gate) * up, where each row of x is gate and then up. */
+typedef struct {
+  size_t struct_size;
+  /* [..., 2 * width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], of x's dtype; may be the gate half of x; written */
+  const DLTensor* out;
+} KernrtSiluAndMulArgs;
+void kernrt_silu_and_mul_defaults(void* fields, size_t struct_size);
+static inline void kernrt_silu_and_mul_args_init(KernrtSiluAndMulArgs* fields) {
+  kernrt_silu_and_mul_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_silu_and_mul(const KernrtSiluAndMulArgs* args, void* stream);
+KernrtStatus kernrt_silu_and_mul_scratch_size(const KernrtSiluAndMulArgs* args, int64_t* bytes);
 
 /* END GENERATED */
 /* clang-format on */

@@ -1,0 +1,40 @@
+"""Normalisation along the last axis."""
+
+from kernrt._op import OPS, Array, call, like
+
+_RMSNORM = OPS["rmsnorm"]
+_ADD_RMSNORM = OPS["add_rmsnorm"]
+
+
+def rmsnorm(
+    x: Array, weight: Array, eps: float = 1e-6, *, weight_offset: float = 0.0, out: Array | None = None
+) -> Array:
+    """Return `x / sqrt(mean(x**2) + eps) * (weight + weight_offset)`, computed in fp32.
+
+    Args:
+        x: `[..., width]`, float16, bfloat16 or float32.
+        weight: `[width]`, of the same dtype.
+        eps: Added to the mean square.
+        weight_offset: Added to the weight. Gemma's is 1.
+        out: Where to write the result. It may be `x`.
+    """
+    return call(_RMSNORM, x, weight, like(x) if out is None else out, eps, weight_offset)[0]
+
+
+def add_rmsnorm(
+    x: Array, residual: Array, weight: Array, eps: float = 1e-6, *, weight_offset: float = 0.0
+) -> tuple[Array, Array]:
+    """Add `x` to `residual`, and replace `x` by the `rmsnorm` of the sum before it is rounded.
+
+    Args:
+        x: `[..., width]`, float16, bfloat16 or float32.
+        residual: Of the same shape and dtype.
+        weight: `[width]`, of the same dtype.
+        eps: Added to the mean square.
+        weight_offset: Added to the weight. Gemma's is 1.
+
+    Returns:
+        `(x, residual)`, updated in place. JAX gets new arrays.
+    """
+    x, residual = call(_ADD_RMSNORM, x, residual, weight, eps, weight_offset)
+    return x, residual
