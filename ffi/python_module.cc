@@ -9,6 +9,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstring>
 #include <memory>
 #include <string>
 #include <vector>
@@ -222,7 +223,11 @@ class Framework {
     if (!is_builtin && is_array(value)) frame.wrong_type(index, value, expected);
     if (kind == Kind::kText) {
       option.type_index = kTVMFFIRawStr;
-      option.v_c_str = PyUnicode_AsUTF8AndSize(value.ptr(), nullptr);
+      Py_ssize_t size = 0;
+      option.v_c_str = PyUnicode_AsUTF8AndSize(value.ptr(), &size);
+      if (option.v_c_str != nullptr && std::memchr(option.v_c_str, 0, size) != nullptr) {
+        frame.wrong_type(index, value, "a string with no NUL in it");
+      }
     } else if (kind == Kind::kFloat) {
       option.type_index = kTVMFFIFloat;
       option.v_float64 = PyFloat_AsDouble(value.ptr());

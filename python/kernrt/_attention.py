@@ -13,6 +13,8 @@ _PLAN_RUN = OPS["plan_run"]
 _ATTENTION = OPS["attention"]
 
 _NO_PROMISE = -1
+# Tokens times query heads. The library checks it too, but only once the workspace has been allocated.
+_MAX_ROWS = 1 << 30
 
 
 class _Identity(NamedTuple):
@@ -97,10 +99,13 @@ class Attention:
         object.__setattr__(self, "dtype", dtype_name("Attention", "dtype", self.dtype))
         if self.layout not in ("NHD", "HND"):
             raise ValueError(f"Attention: layout is {self.layout!r}, expected 'NHD' or 'HND'")
-        if self.causal not in (False, True):
+        if is_array(self.causal) or self.causal not in (False, True):
             raise TypeError(f"Attention: causal is {self.causal!r}, expected a bool")
+        sizes = {name: self._integer(name) for name in ("num_qo_heads", "num_kv_heads", "head_dim")}
+        for name, size in sizes.items():
+            object.__setattr__(self, name, size)
         options = {
-            **{name: self._integer(name) for name in ("num_qo_heads", "num_kv_heads", "head_dim")},
+            **sizes,
             "dtype": self.dtype,
             "causal": int(self.causal),
             "sm_scale": _scale("Attention", self.sm_scale),
@@ -138,10 +143,9 @@ class Attention:
             out: a plan of this configuration to overwrite, for its batch size or a smaller one. Its bounds
                 stay in force.
         """
-        bounds = {"max_tokens": max_tokens, "max_qo_len": max_qo_len, "max_kv_len": max_kv_len}
-        for name, bound in bounds.items():
-            if bound is not None:
-                _check_bound(name, bound)
+        max_tokens = _bound("max_tokens", max_tokens)
+        max_qo_len = _bound("max_qo_len", max_qo_len)
+        max_kv_len = _bound("max_kv_len", max_kv_len)
         if out is None:
             identity = self._identity(kv_lens, qo_indptr is not None, max_tokens, max_qo_len, max_kv_len)
             fixed, per_request, per_token = self._workspace_terms
@@ -149,7 +153,7 @@ class Attention:
                 (fixed + per_request * identity.batch_size + per_token * identity.max_tokens,), "uint8"
             )
         else:
-            self._check_reuse(out, bounds)
+            self._check_reuse(out, max_tokens=max_tokens, max_qo_len=max_qo_len, max_kv_len=max_kv_len)
             identity, workspace = out._identity, out._workspace
         (planned,) = call(_PLAN_UPDATE, kv_lens, qo_indptr, workspace, *identity)
         return out if out is not None and planned is workspace else Plan(planned, identity)
@@ -167,12 +171,14 @@ class Attention:
             if ragged:
                 raise ValueError("plan: max_tokens is missing, expected the most rows of q with qo_indptr")
             max_tokens = batch_size
+        elif max_tokens > (most := _MAX_ROWS // self.num_qo_heads):
+            raise ValueError(f"plan: max_tokens is {max_tokens}, expected 0 to {most}")
         if max_qo_len is None:
             max_qo_len = _NO_PROMISE if ragged else 1
         max_kv_len = _NO_PROMISE if max_kv_len is None else max_kv_len
         return _Identity(self._config, batch_size, max_tokens, max_qo_len, max_kv_len)
 
-    def _check_reuse(self, out: Plan, bounds: dict[str, int | None]) -> None:
+    def _check_reuse(self, out: Plan, **bounds: int | None) -> None:
         if not isinstance(out, Plan):
             raise TypeError(f"plan: out has type {type(out).__name__}, expected a Plan")
         if out._identity.config != self._config:
@@ -185,11 +191,18 @@ class Attention:
                 )
 
 
-def _check_bound(name: str, bound: Any) -> None:
-    if not isinstance(bound, int) and (is_array(bound) or not hasattr(bound, "__index__")):
-        raise TypeError(f"plan: {name} has type {type(bound).__name__}, expected an integer on the host")
+def _bound(name: str, bound: Any) -> Any:
+    if bound is None:
+        return None
+    if not isinstance(bound, int):
+        if is_array(bound) or not hasattr(bound, "__index__"):
+            raise TypeError(f"plan: {name} has type {type(bound).__name__}, expected an integer on the host")
+        # NumPy's integers overflow. A tracer's symbolic ones have no dtype, and stay as they are.
+        if hasattr(bound, "dtype"):
+            bound = operator.index(bound)
     if bound < 0:
         raise ValueError(f"plan: {name} is {bound}, expected 0 or more")
+    return bound
 
 
 def _scale(op: str, sm_scale: float | None) -> float:
