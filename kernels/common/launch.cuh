@@ -32,6 +32,16 @@ __device__ __forceinline__ void wait_for_predecessor() {
 #endif
 }
 
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
+
+// The compiler cannot move this out of a loop, so what is derived from it holds no register in between.
+__device__ __forceinline__ int lane_id_afresh() {
+  int lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  __builtin_assume(lane >= 0 && lane < kWarpSize);
+  return lane;
+}
+
 struct LaunchShape {
   dim3 grid;
   dim3 block;

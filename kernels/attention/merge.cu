@@ -1,0 +1,104 @@
+// The last launch of a run: merges partial results, and fills the rows that no item writes.
+//
+// A tile in n pieces has about n merge jobs, each with an equal share of its columns, so every CTA reads
+// about as much whatever n is. Up to 32 lanes divide one column's pieces. The order of the sum depends on n
+// alone.
+#include "kernels/attention/kernels.cuh"
+#include "kernels/attention/output.cuh"
+
+namespace kernrt::attention {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int kLoadsInFlight = 4;
+// A long tile has 8 times the rows of a short one.
+constexpr int kCtasPerLongJob = 8;
+
+__device__ ColumnState from_lane(const ColumnState& state, int lane_mask) {
+  auto get = [&](float value) { return __shfl_xor_sync(kAllLanes, value, lane_mask); };
+  return {{get(state.sums.x), get(state.sums.y), get(state.sums.z), get(state.sums.w)},
+          get(state.peak),
+          get(state.mass)};
+}
+
+// Only the wait promises that L1 holds nothing stale.
+template <class Record>
+__device__ Record load_from_l2(const Record* source) {
+  int4 words[sizeof(Record) / sizeof(int4)];
+#pragma unroll
+  for (size_t i = 0; i < std::size(words); ++i) words[i] = __ldcg(reinterpret_cast<const int4*>(source) + i);
+  Record record;
+  memcpy(&record, words, sizeof record);
+  return record;
+}
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunParams params) {
+  const Schedule& schedule = params.schedule;
+  const int heads = params.config.heads_per_cta, dim = params.shape.head_dim;
+  const int long_index = static_cast<int>(blockIdx.y) - params.config.short_workers;
+  const bool is_long = long_index >= 0;
+
+  // The schedule may be read before the wait. The predecessor is one of this run's mainloops, which lets this
+  // kernel start only after its own wait, and so after the planner has finished.
+  const Header header = load_from_l2(schedule.header);
+  MergeJob job = load_from_l2(is_long ? &schedule.long_merges[long_index / kCtasPerLongJob]
+                                      : &schedule.short_merges[blockIdx.y]);
+  if (header.fingerprint != schedule.fingerprint ||
+      (is_long && long_index / kCtasPerLongJob >= header.long_merges))
+    job = {};
+  if (is_long) {
+    job.share = job.share * kCtasPerLongJob + long_index % kCtasPerLongJob;
+    job.shares *= kCtasPerLongJob;
+  }
+  const Partials& partials = is_long ? params.scratch.long_partials : params.scratch.short_partials;
+  const int row_quads = dim / 4, share = ceil_div(heads * job.rows * row_quads, greater(1, job.shares));
+  const int end = lesser((job.share + 1) * share, heads * job.rows * row_quads);
+  int lanes = 1;
+  while (lanes < kWarpSize && lanes * kLoadsInFlight < job.slots) lanes *= 2;
+  const int warp_quads = kWarpSize / lanes;
+#if __CUDA_ARCH__ >= 900
+  if (params.config.variant & 2) asm volatile("griddepcontrol.launch_dependents;");
+#endif
+  wait_for_predecessor();
+
+  for (int first = job.share * share + threadIdx.x / kWarpSize * warp_quads; first < end;
+       first += kThreads / lanes) {
+    const int quad = first + (lane_id() & (warp_quads - 1)),
+              first_slot = lane_id() >> (__ffs(warp_quads) - 1);
+    const int line = quad >> (__ffs(row_quads) - 1), column = 4 * (quad & (row_quads - 1));
+    const int head = blockIdx.x * heads + (line & (heads - 1)), row = line >> heads / 2;
+    ColumnState state;
+    for (int slot = first_slot; quad < end && slot < job.slots; slot += lanes * kLoadsInFlight) {
+      ColumnState pieces[kLoadsInFlight];
+#pragma unroll
+      for (int i = 0; i < kLoadsInFlight; ++i) {
+        if (slot + i * lanes >= job.slots) continue;
+        const int index = partials.index(job.first_slot + slot + i * lanes, head, params.shape.kv_heads, row);
+        pieces[i] = {*reinterpret_cast<const float4*>(partials.values + index * dim + column),
+                     partials.lse[index], 1.f};
+      }
+#pragma unroll
+      for (const ColumnState& piece : pieces) state.add(piece);
+    }
+    for (int mask = warp_quads; mask < kWarpSize; mask *= 2) state.add(from_lane(state, mask));
+    if (quad < end && first_slot == 0) {
+      store_columns<T>(params, params.query_of(job.q_begin, head, job.row_begin + row), column,
+                       state.normalised(), state.lse_log2());
+    }
+  }
+  fill_unscheduled_rows<T>(params, header, blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
+}
+
+}  // namespace
+
+void launch_merge(const RunParams& params, const Stream& stream) {
+  const Config& config = params.config;
+  const int long_jobs =
+      may_have_long(params.shape, config) && config.long_workers > 1 ? config.long_workers : 0;
+  const dim3 grid(params.shape.kv_heads / config.heads_per_cta,
+                  config.short_workers + long_jobs * kCtasPerLongJob);
+  dispatch_16bit(params.shape.dtype, [&]<class T>() { launch<merge<T>>({grid, kThreads}, stream, params); });
+}
+
+}  // namespace kernrt::attention

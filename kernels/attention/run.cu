@@ -1,0 +1,12 @@
+#include "kernels/attention/kernels.cuh"
+
+namespace kernrt::attention {
+
+void run_cuda(const RunParams& params, const Stream& stream) {
+  if (params.tokens == 0) return;
+  if (may_have_long(params.shape, params.config)) launch_long(params, stream);
+  if (may_have_short(params.shape, params.config)) launch_short(params, stream);
+  launch_merge(params, stream);
+}
+
+}  // namespace kernrt::attention
