@@ -98,7 +98,7 @@ def add_rmsnorm(rows: int, width: int) -> RowCase:
             random.normal(width),
         ),
         reference=reference,
-        contenders={KERNRT: lambda *arguments: kernrt.add_rmsnorm(*arguments, EPS), "FlashInfer": flashinfer},
+        contenders={KERNRT: partial(kernrt.add_rmsnorm, eps=EPS), "FlashInfer": flashinfer},
     )
 
 
@@ -140,7 +140,7 @@ def rope(rows: int) -> RowCase:
         make_arguments=make_arguments,
         reference=lambda q, k, positions: [rotated(q, positions), rotated(k, positions)],
         contenders={
-            KERNRT: lambda *arguments: kernrt.rope(*arguments, theta=THETA),
+            KERNRT: partial(kernrt.rope, theta=THETA),
             "FlashInfer": flashinfer,
         },
     )
