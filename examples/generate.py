@@ -1,0 +1,84 @@
+"""Generate text with a Llama-architecture model: continuous batching over a paged KV cache, on kernrt.
+
+python examples/generate.py --framework torch --prompt "The capital of France is" --prompt "def fib(n):"
+"""
+
+import argparse
+import math
+import time
+
+from serving.checkpoint import Checkpoint
+from serving.engine import Engine
+from serving.frameworks import FRAMEWORK_NAMES, open_framework
+from serving.scheduler import PAGE_SIZE, Scheduler, fit_limits, make_requests
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_PROMPTS = ["The capital of France is", "def fibonacci(n):", "Once upon a time"]
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text} is not 1 or more")
+    return int(text)
+
+
+def temperature(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a finite number, 0 or more")
+    return float(text)
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description="Generate text with a Llama-architecture model, on kernrt.")
+    add = parser.add_argument
+    add("--model", default=DEFAULT_MODEL, help="a Hugging Face hub name or a folder (default: %(default)s)")
+    add("--prompt", action="append", help="text to continue, with no chat template added; repeatable")
+    add("--max-new-tokens", type=positive, default=32, help="for each prompt (default: %(default)s)")
+    add("--temperature", type=temperature, default=0.0, help="0, the default, takes the likeliest token")
+    add("--seed", type=int, default=0, help="for sampling (default: %(default)s)")
+    add("--framework", choices=FRAMEWORK_NAMES, default="numpy", help="(default: %(default)s)")
+    add("--device", choices=["cpu", "cuda"], help="(default: cuda where the framework and kernrt have it)")
+    add(
+        "--dtype",
+        choices=["float32", "bfloat16", "float16"],
+        help="(default: float32 on the CPU; on a GPU bfloat16, or float16 for CuPy)",
+    )
+    add("--max-batch", type=positive, default=32, help="the most requests in a step (default: %(default)s)")
+    add("--token-budget", type=positive, default=512, help="the most tokens in a step (default: %(default)s)")
+    add(
+        "--cache-pages", type=positive, help=f"pages of {PAGE_SIZE} tokens (default: enough for a full batch)"
+    )
+    return parser
+
+
+def main() -> None:
+    parser = make_parser()
+    options = parser.parse_args()
+    prompts = options.prompt or DEFAULT_PROMPTS
+    try:
+        framework = open_framework(options.framework, options.device, options.dtype)
+        checkpoint = Checkpoint(options.model)
+        prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
+        requests = make_requests(prompt_ids, options.max_new_tokens, checkpoint.config.context, options.seed)
+        limits = fit_limits(requests, options.max_batch, options.token_budget, options.cache_pages)
+        engine = Engine(framework, checkpoint, limits, options.temperature)
+        engine.warm_up()
+        start = time.perf_counter()
+        engine.serve(Scheduler(requests, limits, checkpoint.eos_ids))
+        seconds = time.perf_counter() - start
+    except (ValueError, FloatingPointError) as error:
+        parser.exit(1, f"error: {error}\n")
+
+    for prompt, request in zip(prompts, requests, strict=True):
+        print(f">>> {prompt}\n{checkpoint.decode_completion(request.prompt, request.completion)}\n")
+    new_tokens = sum(len(request.completion) for request in requests)
+    prompt_tokens = sum(map(len, prompt_ids))
+    print(
+        f"{new_tokens / seconds:.1f} tokens/s: {new_tokens} new tokens and {prompt_tokens} of prompt "
+        f"in {seconds:.3f} s, loading, compiling and warm-up excluded "
+        f"({options.framework}, {framework.device}, {framework.dtype})"
+    )
+
+
+if __name__ == "__main__":
+    main()

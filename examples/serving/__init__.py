@@ -1,0 +1,1 @@
+"""A small serving engine, the parts of generate.py."""

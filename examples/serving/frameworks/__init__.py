@@ -1,0 +1,41 @@
+"""What differs between frameworks: moving arrays, the matmul, and compiling a step."""
+
+from importlib import import_module
+from importlib.util import find_spec
+
+import numpy as np
+
+import kernrt
+from serving.frameworks.base import Array, Framework
+
+__all__ = ["FRAMEWORK_NAMES", "Array", "Framework", "open_framework"]
+
+_CLASS_NAMES = {"numpy": "NumPy", "torch": "PyTorch", "jax": "Jax", "cupy": "CuPy"}
+FRAMEWORK_NAMES = tuple(_CLASS_NAMES)
+
+
+def open_framework(name: str, device: str | None = None, dtype: str | None = None) -> Framework:
+    if find_spec(name) is None:
+        raise ValueError(f"{name} is not installed")
+    kind: type[Framework] = getattr(import_module(f"{__name__}.{name}"), _CLASS_NAMES[name])
+    if device != "cpu":
+        obstacle = _obstacle_to_gpu(kind)
+        if obstacle and (device == "cuda" or not kind.has_cpu):
+            raise ValueError(f"cannot run {name} on a GPU: {obstacle}")
+        device = "cpu" if obstacle else "cuda"
+    if device == "cpu" and not kind.has_cpu:
+        raise ValueError(f"{name} has no arrays on the CPU")
+    if device == "cuda" and dtype == "float32":
+        raise ValueError("attention on a GPU takes bfloat16 or float16; float32 needs --device cpu")
+    return kind(device, dtype or (kind.gpu_dtype if device == "cuda" else "float32"))
+
+
+def _obstacle_to_gpu(kind: type[Framework]) -> str | None:
+    if not kind.finds_gpu():
+        return "it finds none"
+    try:
+        # kernrt may be built without kernels for this GPU, and its error then says how to rebuild it.
+        kernrt.silu_and_mul(kind("cuda", "float32").array(np.zeros((1, 2), np.float32))).tolist()
+    except (RuntimeError, TypeError, ValueError) as error:
+        return str(error)
+    return None

@@ -1,0 +1,81 @@
+"""One step of Llama. The same text runs eagerly, in a CUDA graph and under jax.jit."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import kernrt
+from serving.batch import Batch, BatchShape, unpack
+from serving.config import Config
+from serving.frameworks import Array
+from serving.weights import Linear, Weights
+
+
+class Cache(NamedTuple):
+    """One layer's keys and values, each [pages, page_size, kv_heads, head_dim]."""
+
+    k: Array
+    v: Array
+
+
+class Llama:
+    def __init__(
+        self, config: Config, dtype: str, matmul: Callable[[Array, Array], Array], temperature: float
+    ) -> None:
+        self.config = config
+        self.matmul = matmul
+        self.temperature = temperature
+        self.attention = kernrt.Attention(
+            num_qo_heads=config.num_qo_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            dtype=dtype,
+            causal=True,
+        )
+
+    def step(
+        self, weights: Weights, caches: list[Cache], packed: Array, shape: BatchShape
+    ) -> tuple[Array, Array, list[Cache]]:
+        """Each request's next token and the logits that it came from, and the updated caches."""
+        batch = unpack(packed, shape)
+        eps = self.config.norm_eps
+        plan = self.attention.plan(
+            batch.kv_lens,
+            qo_indptr=None if shape.is_decode else batch.qo_indptr,
+            max_tokens=shape.tokens,
+            max_kv_len=shape.max_kv_len,
+        )
+
+        residual = weights.embedding[batch.token_ids]
+        x = kernrt.rmsnorm(residual, weights.layers[0].attention_norm, eps)
+        # The norm that follows a layer is fused with that layer's last addition.
+        next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [weights.final_norm]
+        updated = []
+        for layer, cache, next_norm in zip(weights.layers, caches, next_norms, strict=True):
+            q, k, v = self._rotated_heads(self._project(x, layer.qkv), batch, weights.cos_sin)
+            cache = Cache(*kernrt.append_kv(k, v, cache.k, cache.v, batch.slots))
+            updated.append(cache)
+            attended = plan.run(q, cache.k, cache.v, batch.page_table)
+            x = self._project(attended.reshape(shape.tokens, -1), layer.attention_out)
+            x, residual = kernrt.add_rmsnorm(x, residual, layer.mlp_norm, eps)
+            x = self._project(kernrt.silu_and_mul(self._project(x, layer.gate_up)), layer.down)
+            x, residual = kernrt.add_rmsnorm(x, residual, next_norm, eps)
+
+        logits = self._project(x if shape.is_decode else x[batch.last_rows], weights.head)
+        # With the length as the offset, a request draws the same numbers however it is batched.
+        tokens = kernrt.sample(logits, seed=batch.seeds, offset=batch.kv_lens, temperature=self.temperature)
+        return tokens, logits, updated
+
+    def _project(self, x: Array, linear: Linear) -> Array:
+        product = self.matmul(x, linear.weight)
+        return product if linear.bias is None else product + linear.bias
+
+    def _rotated_heads(self, qkv: Array, batch: Batch, cos_sin: Array | None) -> tuple[Array, Array, Array]:
+        config = self.config
+        heads = qkv.reshape(len(qkv), -1, config.head_dim)
+        k_start, v_start = config.num_qo_heads, config.num_qo_heads + config.num_kv_heads
+        q, k, v = heads[:, :k_start], heads[:, k_start:v_start], heads[:, v_start:]
+        if cos_sin is None:
+            q, k = kernrt.rope(q, k, batch.positions, theta=config.rope_theta)
+        else:
+            q, k = kernrt.rope(q, k, batch.positions, cos_sin=cos_sin)
+        return q, k, v

@@ -1,0 +1,388 @@
+"""examples/generate.py against `transformers`. KERNRT_TEST_MODEL names a folder to use in SmolLM2's place."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import generate
+from backends import BACKENDS, on
+from serving.batch import pack
+from serving.checkpoint import Checkpoint
+from serving.engine import Engine
+from serving.frameworks import open_framework
+from serving.scheduler import Scheduler, fit_limits, make_requests
+
+torch = pytest.importorskip("torch")
+transformers = pytest.importorskip("transformers")
+
+MODEL = os.environ.get("KERNRT_TEST_MODEL", generate.DEFAULT_MODEL)
+NEW_TOKENS = 12
+PROMPTS = [
+    "The capital of France is",
+    "A lighthouse keeper kept a list of the ships that passed in the night. On Monday there were three, on "
+    "Tuesday five, and on Wednesday none at all, because a storm had closed the harbour. On Thursday morning "
+    "she climbed the stairs, looked out at the grey water, and",
+    "<|im_start|>user\nWhat is 2 + 2?<|im_end|>\n<|im_start|>assistant\n",
+    "Hello",
+    "def fibonacci(n):\n    if n < 2:\n        return n\n    return",
+]
+
+TINY_VOCABULARY = 96
+TINY_CONTEXT = 128
+TINY_PROMPTS = [
+    " ".join(f"w{(7 * i + length) % TINY_VOCABULARY}" for i in range(length)) for length in (5, 70, 1, 19)
+]
+LLAMA3_SCALING = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 32,
+}
+
+
+class Job:
+    """An engine and its requests, with limits so small that prompts are chunked and pages reused."""
+
+    def __init__(self, backend, model, prompts, dtype=None, temperature=0.0, seed=0, token_budget=24):
+        checkpoint = Checkpoint(str(model))
+        prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
+        self.requests = make_requests(prompt_ids, NEW_TOKENS, checkpoint.config.context, seed)
+        limits = fit_limits(self.requests, max_batch=3, token_budget=token_budget, cache_pages=8)
+        framework = open_framework(backend.framework, device_of(backend), dtype)
+        self.backend = backend
+        self.scheduler = Scheduler(self.requests, limits, checkpoint.eos_ids)
+        self.engine = Engine(framework, checkpoint, limits, temperature)
+
+    def completions(self):
+        self.engine.warm_up()
+        self.engine.serve(self.scheduler)
+        return [request.completion for request in self.requests]
+
+    def logits_along(self, completions):
+        """The logits behind each token of these completions, which take the place of those sampled."""
+        texts = {
+            each: each.prompt + completion
+            for each, completion in zip(self.requests, completions, strict=True)
+        }
+        rows = {request: [] for request in self.requests}
+        self.engine.warm_up()
+        while chunks := self.scheduler.next_step():
+            logits = self.backend.float64(self.engine.run(chunks)[1])
+            for (request, _, end), row in zip(chunks, logits, strict=False):
+                if end >= request.prompt_len:
+                    rows[request].append(row)
+            self.scheduler.finish_step(chunks, [texts[request][end] for request, _, end in chunks])
+        return np.concatenate(list(rows.values()))
+
+
+def device_of(backend):
+    return "cuda" if backend.on_gpu else "cpu"
+
+
+def load_reference(model, dtype="float32"):
+    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
+
+
+@cache
+def reference_texts(model, prompts):
+    """Each prompt's ids, and its greedy fp32 completion."""
+    tokenizer, reference = transformers.AutoTokenizer.from_pretrained(model), load_reference(model)
+    prompt_ids, completions = [tokenizer(prompt).input_ids for prompt in prompts], []
+    for ids in map(torch.tensor, prompt_ids):
+        text = reference.generate(
+            ids[None], attention_mask=torch.ones_like(ids)[None], max_new_tokens=NEW_TOKENS, do_sample=False
+        )
+        completions.append(text[0, len(ids) :].tolist())
+    return prompt_ids, completions
+
+
+@cache
+def reference_logits(model, prompts, dtype):
+    reference = load_reference(model, dtype)
+    with torch.no_grad():
+        rows = [
+            reference(torch.tensor([prompt + completion[:-1]])).logits[0, len(prompt) - 1 :]
+            for prompt, completion in zip(*reference_texts(model, prompts), strict=True)
+        ]
+    return torch.cat(rows).double().numpy()
+
+
+def save_tiny_model(folder, max_shard_size="1GB", **overrides):
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    sizes = {"hidden_size": 128, "intermediate_size": 80, "num_attention_heads": 2, "num_key_value_heads": 1}
+    config = transformers.LlamaConfig(
+        vocab_size=TINY_VOCABULARY,
+        num_hidden_layers=2,
+        max_position_embeddings=TINY_CONTEXT,
+        **sizes | overrides,
+    )
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(config)
+    for name, parameter in model.named_parameters():
+        # Biases start at zero and norms at one, which would hide a mix-up.
+        torch.nn.init.normal_(parameter, mean=float("norm" in name), std=0.1)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(TINY_VOCABULARY)}, unk_token="w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    """None removes a field."""
+    fields = json.loads(path.read_text()) | changes
+    path.write_text(json.dumps({name: value for name, value in fields.items() if value is not None}))
+
+
+@pytest.fixture(scope="module")
+def tiny_model(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def tiny_copy(tiny_model, tmp_path):
+    return shutil.copytree(tiny_model, tmp_path / "model")
+
+
+@pytest.fixture
+def run_main(monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["generate.py", *map(str, arguments)])
+        try:
+            generate.main()
+        except SystemExit as exit:
+            assert exit.code != 0
+            return capsys.readouterr().err
+        return capsys.readouterr().out
+
+    return run
+
+
+@on(gpu=False)
+def test_greedy_tokens_equal_those_of_transformers(backend):
+    prompt_ids, completions = reference_texts(MODEL, tuple(PROMPTS))
+    job = Job(backend, MODEL, PROMPTS)
+    assert [request.prompt for request in job.requests] == prompt_ids
+    assert job.completions() == completions
+
+
+def test_those_prompts_are_chunked_mixed_with_decodes_and_reuse_pages():
+    checkpoint = Checkpoint(MODEL)
+    requests = make_requests([checkpoint.encode(prompt) for prompt in PROMPTS], NEW_TOKENS, 1000, seed=0)
+    scheduler = Scheduler(requests, fit_limits(requests, 3, 24, 8), eos_ids=())
+    steps = []
+    while chunks := scheduler.next_step():
+        steps.append(chunks)
+        scheduler.finish_step(chunks, [0] * len(chunks))
+    for chunks in steps:
+        pages = [page for chunk in chunks for page in chunk.request.pages]
+        assert len(set(pages)) == len(pages)
+        assert len(chunks) <= 3
+        assert sum(end - start for _, start, end in chunks) <= 24
+    assert any(0 < start < request.prompt_len for chunks in steps for request, start, _ in chunks)
+    assert any(len({start < request.prompt_len for request, start, _ in chunks}) == 2 for chunks in steps)
+    assert sum(len(request.pages) for request in requests) > 8
+    assert [len(request.completion) for request in requests] == [NEW_TOKENS] * len(PROMPTS)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "backend",
+    [each for each in BACKENDS if each.on_gpu or each.framework == "numpy"],
+    ids=lambda each: each.name,
+)
+def test_16_bit_logits_are_as_near_to_fp32_as_those_of_transformers(backend, dtype):
+    prompts = tuple(PROMPTS)
+    exact = reference_logits(MODEL, prompts, "float32")
+    ours = Job(backend, MODEL, prompts, dtype).logits_along(reference_texts(MODEL, prompts)[1])
+    our_errors, their_errors = (
+        np.linalg.norm(logits - exact, axis=1) for logits in (ours, reference_logits(MODEL, prompts, dtype))
+    )
+    assert our_errors.mean() <= 1.5 * their_errors.mean()
+    assert our_errors.max() <= 2 * their_errors.max()
+
+
+def test_the_command_prints_completions_and_speed(backend, run_main):
+    output = run_main(
+        "--model",
+        MODEL,
+        "--framework",
+        backend.framework,
+        "--max-new-tokens",
+        3,
+        "--prompt",
+        "One, two,",
+        "--prompt",
+        "Hello",
+        *["--device", "cpu"] * (not backend.on_gpu),
+    )
+    assert re.search(r">>> One, two,\n.*\S.*\n\n>>> Hello\n.*\S", output, re.DOTALL)
+    dtype = "float32" if not backend.on_gpu else "float16" if backend.framework == "cupy" else "bfloat16"
+    assert re.search(
+        rf"[\d.]+ tokens/s: 6 new tokens .*\({backend.framework}, {device_of(backend)}, {dtype}\)", output
+    )
+
+
+def test_numpy_needs_no_other_framework():
+    script = (
+        "import sys, generate; generate.main(); "
+        "print(sorted({'torch', 'jax', 'cupy', 'transformers'} & set(sys.modules)))"
+    )
+    folders = [Path(generate.__file__).parent, *filter(None, sys.path)]
+    process = subprocess.run(
+        [sys.executable, "-c", script, "--model", MODEL, "--max-new-tokens", "2"],
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, folders))},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    assert "tokens/s" in process.stdout
+    assert process.stdout.splitlines()[-1] == "[]"
+
+
+@on(framework="jax")
+def test_the_jax_step_compiles_once_for_each_shape(backend, tiny_model, caplog):
+    import jax
+
+    job = Job(backend, tiny_model, TINY_PROMPTS)
+    with jax.log_compiles():
+        job.completions()
+    compiled = [message for message in caplog.messages if message.startswith("Finished XLA compilation")]
+    assert len(compiled) == 2, compiled
+
+
+@on(framework="jax")
+@pytest.mark.parametrize("tokens", [1, 2], ids=["decode", "mixed"])
+def test_the_jax_step_copies_no_cache(backend, tiny_model, tokens):
+    engine = Job(backend, tiny_model, TINY_PROMPTS).engine
+    arrays = [array for cache in engine.caches for array in cache]
+    shape = engine.shape_for(1, tokens)
+    hlo = engine.step.lower(engine.weights, engine.caches, pack([], shape), shape).compile().as_text()
+    assert len(re.findall(r"(?:may|must)-alias", hlo.splitlines()[0])) == len(arrays)
+    cache_type = re.escape(str(list(arrays[0].shape)).replace(" ", ""))
+    producers = set(re.findall(rf"= \(?\w+{cache_type}.*? ([a-z-]+)\(", hlo))
+    assert "custom-call" in producers
+    assert producers <= {"parameter", "custom-call", "get-tuple-element", "tuple", "bitcast"}
+
+
+@pytest.mark.parametrize(
+    ("saved_with", "config_changes"),
+    [
+        pytest.param({"max_shard_size": "100KB"}, {}, id="sharded"),
+        pytest.param({"tie_word_embeddings": True}, {}, id="tied"),
+        pytest.param({"attention_bias": True}, {}, id="attention-bias"),
+        pytest.param({"mlp_bias": True}, {}, id="mlp-bias"),
+        pytest.param(
+            {"head_dim": 128, "num_attention_heads": 4, "num_key_value_heads": 2}, {}, id="head-dim"
+        ),
+        pytest.param(
+            {"num_key_value_heads": 2}, {"num_key_value_heads": None, "head_dim": None}, id="defaults"
+        ),
+        pytest.param({}, {"rope_parameters": {"rope_type": "default", "rope_theta": 300.0}}, id="theta"),
+        pytest.param({}, {"rope_parameters": LLAMA3_SCALING | {"rope_theta": 300.0}}, id="llama3"),
+        pytest.param(
+            {},
+            {"rope_parameters": None, "rope_theta": 300.0, "rope_scaling": LLAMA3_SCALING},
+            id="old-llama3",
+        ),
+        pytest.param(
+            {}, {"rope_parameters": None, "rope_scaling": {"type": "linear", "factor": 4.0}}, id="old-linear"
+        ),
+    ],
+)
+@on(framework="numpy")
+def test_checkpoint_variants_give_the_logits_of_transformers(backend, tmp_path, saved_with, config_changes):
+    model, prompts = save_tiny_model(tmp_path, **saved_with), tuple(TINY_PROMPTS)
+    edit_json(model / "config.json", **config_changes)
+    logits = Job(backend, model, prompts).logits_along(reference_texts(model, prompts)[1])
+    np.testing.assert_allclose(logits, reference_logits(model, prompts, "float32"), atol=1e-4)
+
+
+def test_biases_and_a_rope_table_work_in_16_bits_on_every_backend(backend, tmp_path):
+    rope = LLAMA3_SCALING | {"rope_theta": 300.0}
+    model = save_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, rope_parameters=rope)
+    prompts = tuple(TINY_PROMPTS)
+    exact = reference_logits(model, prompts, "float32")
+    ours = Job(backend, model, prompts, "float16").logits_along(reference_texts(model, prompts)[1])
+    assert abs(ours - exact).max() <= 2 * abs(reference_logits(model, prompts, "float16") - exact).max()
+
+
+@on(framework="numpy")
+def test_any_of_several_eos_ids_ends_a_completion(backend, tiny_copy):
+    edit_json(tiny_copy / "generation_config.json", eos_token_id=[])
+    endless = Job(backend, tiny_copy, TINY_PROMPTS).completions()
+    eos_ids = [endless[0][2], endless[1][4]]
+    edit_json(tiny_copy / "generation_config.json", eos_token_id=eos_ids)
+    completions = Job(backend, tiny_copy, TINY_PROMPTS).completions()
+    assert completions == reference_texts(tiny_copy, tuple(TINY_PROMPTS))[1]
+    assert len(completions[0]) <= 3
+    assert len(completions[1]) <= 5
+
+
+@on(framework="numpy")
+def test_a_completion_ends_with_the_context(backend, tiny_model):
+    (completion,) = Job(backend, tiny_model, ["w5 " * (TINY_CONTEXT - 1)]).completions()
+    assert len(completion) == 2
+
+
+@on(framework="numpy")
+def test_sampling_follows_the_seed_and_not_the_batching(backend, tiny_model):
+    def sample(**options):
+        return Job(backend, tiny_model, TINY_PROMPTS[:1] * 4, temperature=1.0, **options).completions()
+
+    completions = sample(seed=1)
+    assert len(set(map(tuple, completions))) == 4
+    assert sample(seed=1, token_budget=2) == completions != sample(seed=2)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--prompt", ""], "a prompt is empty"),
+        (["--prompt", "w5 " * 129], "a prompt has 129 tokens, and the model's context holds 128"),
+        (["--prompt", "w5", "--cache-pages", 1], "a request needs 2 pages, and the cache has 1"),
+        (["--max-new-tokens", 0], "--max-new-tokens: 0 is not 1 or more"),
+        (["--temperature", "nan"], "--temperature: nan is not a finite number"),
+        (["--device", "cuda"], "cannot run numpy on a GPU"),
+    ],
+)
+def test_bad_options_are_refused(run_main, tiny_model, arguments, message):
+    assert message in run_main("--model", tiny_model, *arguments)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"model_type": "gpt2"}, "model_type 'gpt2', expected 'llama'"),
+        ({"hidden_act": "gelu"}, "hidden_act 'gelu', expected 'silu'"),
+        ({"quantization_config": {"bits": 4}}, "has quantization_config"),
+        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn', expected"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor 0.5, expected 1"),
+        ({"hidden_size": None}, "config.json has no 'hidden_size'"),
+        ({"head_dim": 20}, "head_dim is 20"),
+        ({"mlp_bias": True}, "has no tensor model.layers.0.mlp.gate_proj.bias"),
+        ({"intermediate_size": 64}, "gate_proj.weight is float32 (80, 128), expected"),
+    ],
+)
+def test_unsupported_configs_are_refused(run_main, tiny_copy, changes, message):
+    edit_json(tiny_copy / "config.json", **changes)
+    assert message in run_main("--model", tiny_copy)
+
+
+@pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
+def test_a_missing_or_truncated_file_is_named(run_main, tiny_copy, name):
+    path = tiny_copy / name
+    path.write_bytes(path.read_bytes()[:-10])
+    assert f"{name} is damaged" in run_main("--model", tiny_copy)
+    path.unlink()
+    assert f"has no {name}" in run_main("--model", tiny_copy)
