@@ -16,11 +16,21 @@ FLAGS = [
 ]
 
 
-def build(name, folder, *sources):
+def build(name, folder, *sources, flags=()):
     """Compile tests/native/<name>.cc into `folder`, with further sources named from the repository's root."""
     program = Path(folder) / name
     compiler = os.environ.get("CXX", "c++")
-    command = [compiler, *FLAGS, "-pthread", "-I.", f"tests/native/{name}.cc", *sources, "-o", program]
+    command = [
+        compiler,
+        *FLAGS,
+        *flags,
+        "-pthread",
+        "-I.",
+        f"tests/native/{name}.cc",
+        *sources,
+        "-o",
+        program,
+    ]
     compiled = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert compiled.returncode == 0, compiled.stderr
     return program
