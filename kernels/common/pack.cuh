@@ -84,6 +84,10 @@ struct Pack {
   }
 };
 
+__device__ __forceinline__ void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
+}
+
 // For the odd value whose type is known only at run time.
 __device__ __forceinline__ float load_float(const void* array, int64_t index, DType dtype) {
   if (dtype == DType::kFloat32) return static_cast<const float*>(array)[index];

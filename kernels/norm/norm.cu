@@ -40,22 +40,18 @@ __global__ void __launch_bounds__(kMaxLanes)
   const T* x = params.x.at<T>(row);
   T* residual = kAdds ? params.residual.at<T>(row) : nullptr;
   T* out = params.out.at<T>(row);
+  const T* weight = static_cast<const T*>(params.weight);
   const auto column = [](int pack) -> int { return (pack * blockDim.x + threadIdx.x) * kFullPack<T>; };
-  const auto load_weights = [&](int pack) {
-    return Pack<T>::load(static_cast<const T*>(params.weight) + column(pack));
-  };
-  // Weights that load beside the row cost no further trip to memory. Four packs of two arrays leave no room.
-  constexpr bool kEarlyWeights = !kAdds || kPacks == 2;
   wait_for_predecessor();
 
   Input<T, kAdds> inputs[kPacks] = {};
-  Pack<T> weights[kPacks] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
     if (column(pack) >= width) continue;
     inputs[pack].x = Pack<T>::load(x + column(pack));
     if (kAdds) inputs[pack].residual = Pack<T>::load(residual + column(pack));
-    if (kEarlyWeights) weights[pack] = load_weights(pack);
+    // The weights load during the sum, which hides a trip to L2 but not one to memory.
+    if (row == 0) prefetch_to_l2(weight + column(pack));
   }
 
   float squares = 0.f;
@@ -64,9 +60,10 @@ __global__ void __launch_bounds__(kMaxLanes)
     squares = inputs[pack].add_squares_to(squares);
     if (kAdds && column(pack) < width) Pack<T>::of(inputs[pack]).store(residual + column(pack));
   }
+  Pack<T> weights[kPacks] = {};
 #pragma unroll
   for (int pack = 0; pack < kPacks; ++pack) {
-    if (!kEarlyWeights && column(pack) < width) weights[pack] = load_weights(pack);
+    if (column(pack) < width) weights[pack] = Pack<T>::load(weight + column(pack));
   }
   const float scale = row_scale(squares, inverse_width, params.eps);
 
