@@ -1,0 +1,80 @@
+// Checks that each row op's `choose` gives a legal launch that covers its work.
+#include "kernels/activation/config.h"
+#include "kernels/cache/config.h"
+#include "kernels/merge/config.h"
+#include "kernels/norm/config.h"
+#include "kernels/rope/config.h"
+#include "kernels/sampling/config.h"
+#include "tests/native/expect.h"
+
+using namespace kernrt;
+
+constexpr Gpu kH100{.arch = 90, .sm_count = 132}, kSmallGpu{.arch = 86, .sm_count = 20};
+
+void expect_covers(const RowTiling& tiling, int64_t rows, int64_t items, int max_threads) {
+  const int threads = tiling.lanes * tiling.rows_per_cta;
+  EXPECT(threads > 0 && threads <= max_threads && threads % 32 == 0);
+  EXPECT(tiling.lanes % 32 == 0 || 32 % tiling.lanes == 0);
+  EXPECT(int64_t{tiling.lanes} * tiling.tiles >= items);
+  EXPECT(tiling.grid_y <= 65535 && tiling.grid_z <= 65535);
+  const int64_t covered = int64_t{tiling.rows_per_cta} * tiling.grid_y * tiling.grid_z;
+  EXPECT(covered >= rows && covered < int64_t{1} << 32);
+  EXPECT(covered - rows < int64_t{tiling.rows_per_cta} * tiling.grid_z);
+}
+
+void check(int32_t rows, int32_t width, DType dtype, bool aligned, const Gpu& gpu) {
+  const int pack = pack_size(dtype, aligned), packs = width / pack;
+
+  const norm::Config norm = norm::choose({rows, width, dtype, aligned}, gpu);
+  expect_covers(norm.tiling, rows, 1, norm::kMaxLanes);
+  EXPECT(norm.tiling.tiles == 1);
+  EXPECT(norm.held_packs == 0 || (aligned && norm.held_packs * norm.tiling.lanes >= packs));
+  EXPECT(norm.tiling.lanes == norm::choose({1, width, dtype, false}, kH100).tiling.lanes);
+
+  expect_covers(activation::choose({rows, width, dtype, aligned}, gpu), rows, packs, kRowCtaThreads);
+
+  const RowTiling merge = merge::choose({rows, width, dtype, aligned}, gpu);
+  expect_covers(merge, rows, 1, kRowCtaThreads);
+  EXPECT(merge.lanes <= 32 && merge.tiles == 1);
+
+  for (int32_t heads : {1, 8, 71}) {
+    const RowTiling cache = cache::choose({rows, heads, width, 2 * width, dtype, aligned}, gpu);
+    expect_covers(cache, rows, heads * 2 * packs, kRowCtaThreads);
+    if (width == 0 || width > rope::kMaxPairs) continue;
+    const RowTiling rope = rope::choose({rows, heads, 1, width, dtype, aligned}, gpu);
+    expect_covers(rope, rows, (heads + 1) * packs, rope::kMaxPairs);
+    EXPECT(rope.rows_per_cta == 1 && rope.lanes >= width);
+  }
+
+  const sampling::Shape logits{rows, width, dtype, aligned};
+  const sampling::Config sampling = sampling::choose(logits, gpu);
+  const int64_t slices = sampling.search.tiles;
+  expect_covers(sampling.search, rows, 1, sampling::kLanes);
+  expect_covers(sampling.pick, rows, 1, kRowCtaThreads);
+  EXPECT(slices * sampling.slice_tokens >= width && sampling.slice_tokens % sampling::kStepTokens == 0);
+  EXPECT(slices == 1 ||
+         rows * slices * int64_t{sizeof(sampling::Candidate)} <= sampling::scratch_bytes(logits));
+}
+
+void check_model_shapes() {
+  EXPECT(norm::choose({64, 4096, DType::kBFloat16, true}, kH100).held_packs == 2);
+  EXPECT(norm::choose({64, 32768, DType::kBFloat16, true}, kH100).held_packs == 4);
+  EXPECT(norm::choose({262144, 128, DType::kBFloat16, true}, kH100).tiling.rows_per_cta == 32);
+  EXPECT(rope::choose({64, 32, 8, 64, DType::kBFloat16, true}, kH100).tiles == 1);
+  EXPECT(sampling::choose({1, 128256, DType::kFloat32, true}, kH100).search.tiles == 63);
+  EXPECT(sampling::choose({1800, 8200, DType::kFloat16, true}, kH100).slice_tokens > sampling::kStepTokens);
+}
+
+int main() {
+  for (int32_t rows : {0, 1, 3, 64, 1000, 65535, 65536, 20'000'003, 2'147'483'647}) {
+    for (int32_t width : {0, 1, 8, 24, 111, 128, 264, 1024, 3584, 4104, 16384, 32776, 128256, 1 << 20}) {
+      for (DType dtype : {DType::kFloat32, DType::kBFloat16}) {
+        for (const Gpu& gpu : {kH100, kSmallGpu}) {
+          check(rows, width, dtype, false, gpu);
+          if (width % pack_size(dtype, true) == 0) check(rows, width, dtype, true, gpu);
+        }
+      }
+    }
+  }
+  check_model_shapes();
+}
