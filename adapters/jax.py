@@ -76,8 +76,14 @@ def _without_values(op: Declaration, position: int, arg: Any) -> Any:
         return _Spec(arg.shape, np.dtype(arg.dtype), given=False)
     if not isinstance(arg, (jax.Array, np.ndarray)):
         return arg
-    if not op.passed[position].is_array:
-        raise TypeError(f"{op.name}: {op.passed[position].name} is an array, expected a Python scalar")
+    argument = op.passed[position]
+    if not argument.is_array:
+        raise TypeError(f"{op.name}: {argument.name} is an array, expected a Python scalar")
+    # JAX takes a NumPy array as a constant. It cannot update one, and a handle's memory suits one device.
+    if isinstance(arg, np.ndarray) and (argument.is_written or not argument.in_c_struct):
+        raise TypeError(
+            f"{op.name}: {argument.name} has type ndarray, expected a JAX array like {op.passed[0].name}"
+        )
     return _Spec(arg.shape, jax.dtypes.canonicalize_dtype(arg.dtype, allow_extended_dtype=True), given=True)
 
 
@@ -159,7 +165,20 @@ def _custom_call(op: Declaration, signature: tuple[Any, ...], scratch_bytes: int
         results.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
     target = jax.ffi.ffi_call("kernrt", results, input_output_aliases=aliases, vmap_method="sequential")
     attributes = {"function": f"kernrt.{op.name}", "slots": np.array(slots, np.int64).ravel(), "texts": texts}
-    return lambda *operands: list(target(*operands, **attributes))[:written_count]
+    return lambda *operands: _varying_with(operands, target(*operands, **attributes)[:written_count])
+
+
+def _varying_with(operands: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+    """Under shard_map, ffi_call types its results as equal on all shards, whatever its operands are."""
+
+    def axes_of(array: Any) -> set[Any]:
+        return set(jax.typeof(array).manual_axis_type.varying)
+
+    axes = set().union(*map(axes_of, operands))
+    return [
+        jax.lax.pcast(result, tuple(missing), to="varying") if (missing := axes - axes_of(result)) else result
+        for result in results
+    ]
 
 
 @lru_cache(maxsize=4096)

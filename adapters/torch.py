@@ -14,6 +14,8 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "text": "str"}
 # Other subclasses, such as fake tensors, may have no memory of their own.
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Tracers such as make_fx see only what goes through the dispatcher.
+_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _allocate(shape: tuple[int, ...], dtype: Any, beside: Any) -> Any:
@@ -38,7 +40,7 @@ def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
                     f"{op.name}: {op.passed[position].name} requires a gradient, and kernrt computes none. "
                     "Call it under torch.no_grad() or torch.inference_mode()"
                 )
-    if torch.compiler.is_dynamo_compiling() or type(args[0]) not in _PLAIN_TYPES:
+    if torch.compiler.is_dynamo_compiling() or type(args[0]) not in _PLAIN_TYPES or _dispatch_modes():
         allocated = [
             _allocate(arg.shape, arg.dtype, args[0]) if isinstance(arg, Fresh) else arg for arg in args
         ]
