@@ -1,0 +1,194 @@
+"""Streams and CUDA graphs, in the frameworks that expose them: PyTorch and CuPy."""
+
+import gc
+import importlib
+
+import numpy as np
+import pytest
+
+import fresh_process
+import kernrt
+from attention_batches import Batch, moved
+from backends import BACKENDS, normal
+
+DELAY_CYCLES = 200_000_000  # about 100 ms
+
+
+class TorchStreams:
+    def __init__(self):
+        self.torch = importlib.import_module("torch")
+
+    def side_stream(self):
+        """A context that makes a new non-blocking stream current, and that can be entered again."""
+        return self.torch.cuda.stream(self.torch.cuda.Stream())
+
+    def delay(self):
+        self.torch.cuda._sleep(DELAY_CYCLES)
+
+    def copy(self, target, source):
+        target.copy_(source)
+
+    def synchronize(self):
+        self.torch.cuda.synchronize()
+
+    def capture(self, function):
+        """Return what replays the function on the current stream, and the function's result."""
+        graph = self.torch.cuda.CUDAGraph()
+        # Other frameworks in this process have threads that call CUDA.
+        with self.torch.cuda.graph(graph, capture_error_mode="thread_local"):
+            result = function()
+        return graph.replay, result
+
+
+class CuPyStreams:
+    def __init__(self):
+        self.cupy = importlib.import_module("cupy")
+        # What a capture allocates must stay the graph's own.
+        self.graph_memory = self.cupy.cuda.MemoryPool()
+
+    def side_stream(self):
+        return self.cupy.cuda.Stream(non_blocking=True)
+
+    def delay(self):
+        loop = f"for (long long end = clock64() + {DELAY_CYCLES}; clock64() < end;) {{}}"
+        self.cupy.RawKernel(f'extern "C" __global__ void spin() {{ {loop} }}', "spin")((1,), (1,), ())
+
+    def copy(self, target, source):
+        target.data.copy_from_device_async(source.data, source.nbytes, self.cupy.cuda.get_current_stream())
+
+    def synchronize(self):
+        self.cupy.cuda.runtime.deviceSynchronize()
+
+    def capture(self, function):
+        self.synchronize()
+        stream = self.side_stream()
+        with stream, self.cupy.cuda.using_allocator(self.graph_memory.malloc):
+            stream.begin_capture()
+            result = function()
+            graph = stream.end_capture()
+        return graph.launch, result
+
+
+STREAMS = {"torch-gpu": TorchStreams, "cupy-gpu": CuPyStreams}
+PRESENT = {backend.name: backend for backend in BACKENDS if backend.name in STREAMS}
+pytestmark = pytest.mark.parametrize("backend", PRESENT.values(), ids=list(PRESENT))
+
+
+@pytest.fixture
+def streams(backend):
+    # Collecting an earlier test's arrays can synchronise, which would hide a race or end a capture.
+    gc.collect()
+    return STREAMS[backend.name]()
+
+
+def test_an_op_runs_on_the_current_stream(backend, streams):
+    zeros, twos, x, out = (backend.array(np.full((64, 128), fill, np.float16)) for fill in (0, 2, 0, np.nan))
+    weight, side = backend.array(np.ones(128, np.float16)), streams.side_stream()
+    # Loading a kernel synchronises, so only the second round can race.
+    for _ in range(2):
+        streams.copy(x, zeros)
+        streams.synchronize()
+        with side:
+            streams.delay()
+            streams.copy(x, twos)
+            kernrt.rmsnorm(x, weight, out=out)
+        streams.synchronize()
+        assert (backend.numpy(out) == 1).all()
+
+
+def test_planning_again_while_the_gpu_is_behind(backend, streams):
+    batch, side = Batch([17]).ramp(), streams.side_stream()
+    lengths = [backend.array(np.array([length], np.int32)) for length in (5, 17)]
+    plan, inputs = batch.plan(backend), moved(backend, batch.inputs())
+    for _ in range(2):
+        outs = [backend.array(batch.outputs()["out"]) for _ in lengths]
+        streams.synchronize()
+        with side:
+            streams.delay()
+            for kv_lens, out in zip(lengths, outs, strict=True):
+                batch.attention().plan(kv_lens, out=plan).run(**inputs, out=out)
+        streams.synchronize()
+        assert [np.unique(backend.float64(out)).tolist() for out in outs] == [[3], [9]]
+
+
+def assert_two_streams_equal_one(backend, streams, rounds, empty, call):
+    """`call(which, turn, out)` writes one result, of the shape and dtype of `empty`."""
+    serial, parallel = ([backend.array(np.stack([empty] * rounds)) for _ in range(2)] for _ in range(2))
+    for which in range(2):
+        for turn in range(rounds):
+            call(which, turn, serial[which][turn])
+    streams.synchronize()
+    sides = [streams.side_stream(), streams.side_stream()]
+    for turn in range(rounds):
+        for which, side in enumerate(sides):
+            with side:
+                if turn == 0:
+                    streams.delay()
+                call(which, turn, parallel[which][turn])
+    streams.synchronize()
+    for got, expected in zip(parallel, serial, strict=True):
+        assert (backend.float64(expected) != empty.astype(np.float64)).any()
+        np.testing.assert_array_equal(backend.float64(got), backend.float64(expected))
+
+
+def test_two_streams_sample_at_once(backend, streams, rng):
+    logits = [backend.array(normal(rng, (8, 152064), "float32")) for _ in range(2)]
+
+    def call(which, turn, out):
+        kernrt.sample(logits[which], seed=which, offset=turn, out=out)
+
+    assert_two_streams_equal_one(backend, streams, 1000, np.full(8, -2, np.int32), call)
+
+
+def test_two_streams_run_one_plan_at_once(backend, streams):
+    batches = [Batch([2000, 1200], [1, 9], heads=(4, 1), seed=seed) for seed in range(2)]
+    plan, inputs = batches[0].plan(backend), [moved(backend, batch.inputs()) for batch in batches]
+
+    def call(which, _, out):
+        plan.run(**inputs[which], out=out)
+
+    assert_two_streams_equal_one(backend, streams, 100, batches[0].outputs(fill=7)["out"], call)
+
+
+def replay_with_other_lengths(name):
+    backend, streams = PRESENT[name], STREAMS[name]()
+    prefill = [([128] * 4, [32] * 4), ([1, 17, 900, 9000], [1, 1, 1, 125]), ([0, 3000, 5, 40], [2, 1, 5, 0])]
+    decode = [([1] * 4, None), ([9000, 0, 17, 300], None)]
+    for steps in (prefill, decode):
+        batches = [
+            Batch(kv_lens, qo_lens, heads=(4, 1), padding=128 - sum(qo_lens) if qo_lens else 0)
+            for kv_lens, qo_lens in steps
+        ]
+        replay_each(backend, streams, batches)
+
+
+def replay_each(backend, streams, batches):
+    first, sizes = batches[0], {"pages": 640, "width": 570}
+    attention, bounds = first.attention(), first.bounds()
+    lengths, inputs = moved(backend, first.lengths()), moved(backend, first.inputs(**sizes))
+    replay, results = streams.capture(
+        lambda: attention.plan(**lengths, **bounds).run(**inputs, return_lse=True)
+    )
+    for batch in batches:
+        sources = moved(backend, batch.lengths() | batch.inputs(**sizes))
+        for name, target in (lengths | inputs).items():
+            streams.copy(target, sources[name])
+        replay()
+        streams.synchronize()
+        batch.check(backend, *map(backend.float64, results))
+
+
+def test_a_graph_captured_cold_serves_later_lengths(backend):
+    fresh_process.call(replay_with_other_lengths, backend.name)
+
+
+def test_a_graph_draws_new_tokens_as_its_offset_advances(backend, streams):
+    logits, offset = backend.array(np.zeros((1, 50000), np.float32)), backend.array(np.zeros(1, np.int64))
+    replay, token = streams.capture(lambda: kernrt.sample(logits, seed=7, offset=offset))
+    replayed = []
+    for _ in range(100):
+        replay()
+        replayed.append(backend.numpy(token).item())
+        offset += 1
+    assert replayed == [backend.numpy(kernrt.sample(logits, seed=7, offset=at)).item() for at in range(100)]
+    assert len(set(replayed)) > 90
