@@ -136,6 +136,7 @@ void AttentionConfig::declare(Declaration& record) const {
   record.option("_ctas", ctas, "").not_in_c_struct();
   record.option("_heads_per_cta", heads_per_cta, "").not_in_c_struct();
   record.option("_min_share", min_share, "").not_in_c_struct();
+  record.option("_cluster", cluster, "").not_in_c_struct();
   record.option("_variant", variant, "").not_in_c_struct();
 }
 
@@ -152,7 +153,8 @@ AttentionSpec AttentionConfig::checked() const {
   return {
       .shape = {qo_heads, kv_heads, static_cast<int32_t>(head_dim), parse_dtype("dtype", dtype), causal},
       .overrides = {bounded("_ctas", ctas, 0, kMaxCtas), bounded("_heads_per_cta", heads_per_cta, 0, 4),
-                    bounded("_min_share", min_share, 0, INT32_MAX), static_cast<int32_t>(variant)},
+                    bounded("_min_share", min_share, 0, INT32_MAX), bounded("_cluster", cluster, -1, 16),
+                    static_cast<int32_t>(variant)},
       .head_major = is_head_major(layout),
       .sm_scale = sm_scale == 0 ? 1 / std::sqrt(static_cast<double>(head_dim)) : sm_scale,
   };

@@ -47,12 +47,25 @@ struct Config {
   int32_t min_share;
   // Long-list tiles are split along the keys while there are fewer of them than this.
   int32_t long_workers;
+  // If not 0, each request has this many short-list workers of its own. They form a cluster, which merges
+  // their results in shared memory, so a run is a single launch.
+  int32_t cluster;
   int32_t variant;
 };
 
+KERNRT_HD bool may_have_short(const Shape& shape, const Config& config) {
+  return shape.group() <= config.short_rows;
+}
+
+KERNRT_HD bool may_have_long(const Shape& shape, const Config& config) {
+  return shape.max_request_rows() > config.short_rows;
+}
+
 // For tests and sweeps. Zero leaves a choice to `choose`.
 struct Overrides {
-  int32_t ctas = 0, heads_per_cta = 0, min_share = 0, variant = 0;
+  int32_t ctas = 0, heads_per_cta = 0, min_share = 0;
+  int32_t cluster = 0;  // -1 for none
+  int32_t variant = 0;
 };
 
 inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides& overrides) {
@@ -78,9 +91,26 @@ inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides&
   };
 }
 
+// Clusters save a launch, but cannot lend a short request's CTAs to a long one. So they serve only where even
+// the longest request that the bounds allow loses nothing. Returns 0 elsewhere.
+inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gpu& gpu, int32_t wanted) {
+  constexpr int32_t kStepsAtOnce = 4;  // that one CTA takes in about the time of a launch
+  if (wanted < 0 || shape.batch == 0 || shape.batch > config.short_workers || may_have_long(shape, config))
+    return 0;
+  const int32_t steps = ceil_div(shape.max_kv_len, config.short_step);
+  const int32_t most = lesser(gpu.arch >= 90 ? 16 : 1, config.short_workers / shape.batch);
+  int32_t cluster = 1;
+  while (2 * cluster <= most && cluster < (wanted > 0 ? wanted : steps)) cluster *= 2;
+  const bool fills_gpu = 4 * cluster * shape.kv_heads / config.heads_per_cta >= 3 * gpu.sm_count;
+  return wanted > 0 || fills_gpu || steps <= kStepsAtOnce * cluster ? cluster : 0;
+}
+
 inline Config choose(const Shape& shape, const Gpu& gpu, const Overrides& overrides = {}) {
   const int32_t ctas_per_sm = clamped(gpu.shared_bytes_per_sm / (kShortSharedBytes + 1024), 1, 2);
-  return choose_for_ctas(shape, gpu.sm_count * ctas_per_sm, overrides);
+  Config config = choose_for_ctas(shape, gpu.sm_count * ctas_per_sm, overrides);
+  config.cluster = choose_cluster(shape, config, gpu, overrides.cluster);
+  if (config.cluster > 0) config.short_workers = shape.batch * config.cluster;
+  return config;
 }
 
 // Not by the number of threads, so that the bits are the same however many there are.
@@ -93,14 +123,6 @@ inline Config choose_for_cpu(const Shape& shape, Overrides overrides = {}) {
 inline Config choose_largest(const Shape& shape, Overrides overrides = {}) {
   overrides.ctas = kMaxCtas;
   return choose_for_ctas(shape, kMaxCtas, overrides);
-}
-
-KERNRT_HD bool may_have_short(const Shape& shape, const Config& config) {
-  return shape.group() <= config.short_rows;
-}
-
-KERNRT_HD bool may_have_long(const Shape& shape, const Config& config) {
-  return shape.max_request_rows() > config.short_rows;
 }
 
 }  // namespace kernrt::attention

@@ -13,14 +13,15 @@ namespace {
 template <int kDim>
 struct Layout {
   static constexpr int kTiles = kDim <= 128 ? 2 : 1;  // of 16 rows, for each warp
-  static constexpr int kKeys = kDim <= 128 ? 64 : 32;
+  // The most whose scores fit in registers beside the sums.
+  static constexpr int kKeys = kDim == 64 ? 64 : kDim == 128 ? 48 : 32;
   static constexpr int kWarpRows = 16 * kTiles;
   static constexpr int kWarps = kLongRows / kWarpRows;
   static constexpr int kWarpKeys = kKeys / kWarps;  // that each warp copies
   static constexpr int kKOffset = kLongRows * Tile<kDim>::kRowBytes;
   static constexpr int kVOffset = kKOffset + kKeys * Tile<kDim>::kRowBytes;
   static constexpr int kSharedBytes = kVOffset + kKeys * Tile<kDim>::kRowBytes;
-  static_assert(kLongStep % kKeys == 0 && kSharedBytes <= 99 * 1024);
+  static_assert(kSharedBytes <= 99 * 1024);
 };
 
 template <int kDim>
@@ -33,7 +34,7 @@ __device__ void write_partial(const RunParams& params, const OnlineSoftmax<kDim>
     if (row >= rows) continue;
     const int index = partials.index(slot, head, params.shape.kv_heads, row);
     const float factor = inverse_mass(tile.mass[half]);
-    if (lane_column() == 0) partials.lse[index] = tile.peak[half] + __log2f(tile.mass[half]);
+    if (lane_column() == 0) partials.lse[index] = tile.peak[half] + approximate_log2(tile.mass[half]);
 #pragma unroll
     for (int group = 0; group < kDim / 8; ++group) {
       *reinterpret_cast<float2*>(partials.values + index * kDim + 8 * group + lane_column()) = {
@@ -55,7 +56,7 @@ __device__ void write_output(const RunParams& params, const OnlineSoftmax<kDim>&
     const int row = lane_row(half);
     const float factor = inverse_mass(tile.mass[half]);
     if (lane_column() == 0 && is_present(row))
-      store_lse(params, place_of(row), tile.peak[half] + __log2f(tile.mass[half]));
+      store_lse(params, place_of(row), tile.peak[half] + approximate_log2(tile.mass[half]));
 #pragma unroll
     for (int group = 0; group < kDim / 8; ++group) {
       *reinterpret_cast<uint32_t*>(staging + Tile<kDim>::offset(row, group % 8) + group / 8 * 128 +
@@ -92,10 +93,16 @@ __global__ void __launch_bounds__(Layout<kDim>::kWarps* kWarpSize, kDim <= 128 ?
   wait_for_predecessor();
   const Header header = *params.schedule.header;
   if (header.fingerprint != params.schedule.fingerprint || index >= header.long_items) return;
-  // Read again from the cache where needed, which spares the mainloop its registers.
-  const WorkItem& item = params.schedule.long_items[index];
+  // In shared memory, to spare the mainloop their registers.
+  __shared__ WorkItem item;
+  __shared__ PageTable::Origin origin;
+  if (threadIdx.x == 0) {
+    item = params.schedule.long_items[index];
+    origin = table.origin_of(item.request_index, item.request);
+  }
+  __syncthreads();
   auto row_count = [&] { return tile_rows(item, params.group.value(), kLongRows); };
-  const PageTable::Origin origin = table.origin_of(item.request_index, item.request);
+
   const int key_end = origin.covers_request ? item.key_end : 0;
   auto visible_to = [&](int row) {
     return lesser(key_end, visible_keys(item.request, params.group.quotient(item.row_begin + row),
@@ -105,30 +112,27 @@ __global__ void __launch_bounds__(Layout<kDim>::kWarps* kWarpSize, kDim <= 128 ?
     return KeyLookup(table, origin.offset, key + warp * L::kWarpKeys + lane_id_afresh() % L::kWarpKeys,
                      key_end);
   };
-  auto gather = [&](uint32_t tile, const KvArray& array, const KeyLookup& lookup) {
-    Tile<kDim>::template gather<L::kWarpKeys>(tile, warp * L::kWarpKeys,
-                                              lookup.row_of<T>(array, table, head));
+  auto gather = [&](uint32_t tile, const KvArray& array, KeyPlace place) {
+    Tile<kDim>::template gather<L::kWarpKeys>(tile, warp * L::kWarpKeys, row_or_null<T>(array, place, head));
     commit_copies();
   };
 
-  KeyLookup lookup = look_up(item.key_begin);
-  const auto place = params.query_of(item.request.q_begin, head, item.row_begin + first_row + lane_id());
-  const bool present = first_row + lane_id() < row_count() && place.token < params.tokens;
+  bool poisoned = !origin.covers_request;
+  KeyPlace place = look_up(item.key_begin).checked(table, poisoned);
+  const auto query = params.query_of(item.request.q_begin, head, item.row_begin + first_row + lane_id());
+  const bool present = first_row + lane_id() < row_count() && query.token < params.tokens;
   Tile<kDim>::template gather<L::kWarpRows>(q_tile, first_row,
-                                            present ? params.q.at<T>(place.token, place.head) : nullptr);
-  gather(k_tile, params.k, lookup);
+                                            present ? params.q.at<T>(query.token, query.head) : nullptr);
+  gather(k_tile, params.k, place);
 
-  const int unmasked_end = visible_to(first_row);
   const int warp_end = first_row < row_count() ? visible_to(first_row + L::kWarpRows - 1) : 0;
   const uint32_t q_address = q_tile + first_row * Tile<kDim>::kRowBytes + Tile<kDim>::rows_first();
   OnlineSoftmax<kDim> rows[L::kTiles];
-  bool poisoned = !origin.covers_request;
   for (int key = item.key_begin; key < key_end; key += L::kKeys) {
     wait_for_copies<0>();
     __syncthreads();
-    poisoned |= lookup.is_bad(table);
-    gather(v_tile, params.v, lookup);
-    lookup = look_up(key + L::kKeys);
+    gather(v_tile, params.v, place);
+    const KeyLookup next = look_up(key + L::kKeys);
 
     Fragment<L::kKeys> scores[L::kTiles];
     if (key < warp_end) {
@@ -138,10 +142,12 @@ __global__ void __launch_bounds__(Layout<kDim>::kWarps* kWarpSize, kDim <= 128 ?
     }
     wait_for_copies<0>();
     __syncthreads();
-    if (key + L::kKeys < key_end) gather(k_tile, params.k, lookup);
+    place = next.checked(table, poisoned);
+    if (key + L::kKeys < key_end) gather(k_tile, params.k, place);
     if (key >= warp_end) continue;
 
-    if (key + L::kKeys > unmasked_end) {
+    // The warp's first row sees at most kWarpRows fewer keys than its last.
+    if (key + L::kKeys > warp_end - (params.shape.causal ? L::kWarpRows : 0)) {
       const int row = first_row + lane_id_afresh() / 4;
 #pragma unroll
       for (int at = 0; at < 2 * L::kTiles; ++at) {

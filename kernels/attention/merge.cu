@@ -14,13 +14,6 @@ constexpr int kLoadsInFlight = 4;
 // A long tile has 8 times the rows of a short one.
 constexpr int kCtasPerLongJob = 8;
 
-__device__ ColumnState from_lane(const ColumnState& state, int lane_mask) {
-  auto get = [&](float value) { return __shfl_xor_sync(kAllLanes, value, lane_mask); };
-  return {{get(state.sums.x), get(state.sums.y), get(state.sums.z), get(state.sums.w)},
-          get(state.peak),
-          get(state.mass)};
-}
-
 // Only the wait promises that L1 holds nothing stale.
 template <class Record>
 __device__ Record load_from_l2(const Record* source) {
@@ -78,10 +71,9 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
         pieces[i] = {*reinterpret_cast<const float4*>(partials.values + index * dim + column),
                      partials.lse[index], 1.f};
       }
-#pragma unroll
-      for (const ColumnState& piece : pieces) state.add(piece);
+      state.add(ColumnState::sum_of(pieces));
     }
-    for (int mask = warp_quads; mask < kWarpSize; mask *= 2) state.add(from_lane(state, mask));
+    state.add_lanes(warp_quads);
     if (quad < end && first_slot == 0) {
       store_columns<T>(params, params.query_of(job.q_begin, head, job.row_begin + row), column,
                        state.normalised(), state.lse_log2());

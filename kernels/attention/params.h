@@ -114,9 +114,9 @@ struct Scratch {
       return Partials{reinterpret_cast<float*>(values),
                       reinterpret_cast<float*>(values + count * shape.head_dim * sizeof(float)), rows};
     };
+    const bool splits_short = may_have_short(shape, config) && config.cluster == 0;
     const bool splits_long = may_have_long(shape, config) && config.long_workers > 1;
-    short_partials =
-        carve(may_have_short(shape, config) ? 2 * (config.short_workers - 1) : 0, config.short_rows);
+    short_partials = carve(splits_short ? 2 * (config.short_workers - 1) : 0, config.short_rows);
     long_partials = carve(splits_long ? config.long_workers : 0, kLongRows);
   }
 };

@@ -130,6 +130,21 @@ class ShortList {
   int64_t share_, slack_;
 };
 
+// A worker's item where each request has a cluster. Its workers are all idle or all busy, if only with no
+// keys.
+KERNRT_HD WorkItem cluster_item(const PlanParams& params, int32_t worker) {
+  const int32_t cluster = params.config.cluster, index = worker / cluster, part = worker % cluster;
+  const Request request = index < params.batch ? params.schedule.requests[index] : Request{};
+  const int32_t share =
+      ceil_div(ceil_div(request.kv_len, params.config.short_step), cluster) * params.config.short_step;
+  return {.request = request,
+          .request_index = request.q_len == 0 || request.kv_len == kNone ? kNone : index,
+          .key_begin = lesser(part * share, request.kv_len),
+          .key_end = lesser((part + 1) * share, request.kv_len),
+          .slot = kNone,
+          .next = kNone};
+}
+
 // Splits every tile of a request into equal pieces of at least the mean load of a worker.
 class LongList {
  public:
@@ -235,11 +250,16 @@ KERNRT_HD void plan(const PlanParams& params, Team& team) {
         schedule.short_entries[before.short_requests] = {before.short_cost, index, steps};
       });
 
-  const ShortList short_list(params, totals);
   const int32_t workers = params.config.short_workers;
-  team.for_each(workers + totals.short_requests, [&](int32_t index) {
-    index < workers ? short_list.write_worker(index) : short_list.write_request(index - workers);
-  });
+  if (params.config.cluster > 0) {
+    team.for_each(workers,
+                  [&](int32_t worker) { schedule.short_items[worker] = cluster_item(params, worker); });
+  } else {
+    const ShortList short_list(params, totals);
+    team.for_each(workers + totals.short_requests, [&](int32_t index) {
+      index < workers ? short_list.write_worker(index) : short_list.write_request(index - workers);
+    });
+  }
 
   Header header{.fingerprint = schedule.fingerprint, .batch = params.batch, .refused = totals.refused};
   if (may_have_long(params.shape, params.config)) {

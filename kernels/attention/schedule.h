@@ -3,6 +3,7 @@
 // A schedule serves one KV head; every head follows it. It has two lists of work items:
 //   short  one tile for each request of few rows. The keys of all of them are laid end to end and cut into
 //          equal shares, one for each worker. Item w is worker w's first, and `next` leads to its others.
+//          With config.cluster, each request is instead cut evenly among its own workers.
 //   long   tiles of kLongRows, longest first within a request, each one taken by a CTA of its own.
 // An item that covers only some of its tile's keys writes a partial result, and merge jobs combine those.
 #pragma once
@@ -32,7 +33,7 @@ struct alignas(16) WorkItem {
   int32_t request_index;  // kNone for a worker with no work
   int32_t row_begin;
   int32_t key_begin, key_end;
-  int32_t slot;  // of the partial result, or kNone to write the output
+  int32_t slot;  // of the partial result, or kNone to write the output, alone or with its cluster
   int32_t next;
 };
 
@@ -109,7 +110,7 @@ struct Schedule {
       : fingerprint(0xcbf29ce484222325), long_capacity(max_long_items(shape, config)) {
     for (int32_t field :
          {shape.group(), int32_t{shape.causal}, shape.batch, shape.max_tokens, shape.max_qo_len,
-          config.short_rows, config.short_step, config.short_workers, config.long_workers}) {
+          config.short_rows, config.short_step, config.short_workers, config.long_workers, config.cluster}) {
       fingerprint = (fingerprint ^ static_cast<uint32_t>(field)) * 0x100000001b3;
     }
     auto address = reinterpret_cast<uintptr_t>(workspace);

@@ -6,10 +6,12 @@
 // touches, so the mainloop has no CTA barrier. The loader runs three steps ahead, across the ends of items.
 //
 // When an item ends, each warp puts its sums into the stage that it has just used. After a barrier the CTA
-// adds them in the order of the warps, and a second barrier frees the stages.
+// adds them in a fixed order, and a second barrier frees the stages. In a cluster both barriers span it, and
+// each CTA adds up its share of the columns from all of them.
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
 #include "kernels/attention/tiles.cuh"
+#include "kernels/common/cluster.cuh"
 
 namespace kernrt::attention {
 namespace {
@@ -32,6 +34,7 @@ struct Storage {
 
   Stage stages[kWarps][kStages];
   float2 peak_and_mass[kWarps][16];
+  WorkItem items[kWarps];  // each warp's current one, kept here to spare the mainloop its registers
 };
 
 // Which head and which of a step's keys a warp takes.
@@ -58,16 +61,17 @@ class Loader {
 
   __device__ void load_step(uint32_t stage_address, int stage) {
     if (key_ != kNone) {
-      const PageTable& table = params_.table;
+      bool bad = key_end_ == kNone;
+      const KeyPlace place = lookup_.checked(params_.table, bad);
       if (key_ + role_.first_key < key_end_) {
         const CachePolicy policy =
             params_.config.variant & 1 ? CachePolicy::normal() : CachePolicy::streaming();
-        Tile<kDim>::template gather<kKeys>(stage_address, 0, lookup_.row_of<T>(params_.k, table, role_.head),
+        Tile<kDim>::template gather<kKeys>(stage_address, 0, row_or_null<T>(params_.k, place, role_.head),
                                            policy);
         Tile<kDim>::template gather<kKeys>(stage_address + Storage<kDim>::kTileBytes, 0,
-                                           lookup_.row_of<T>(params_.v, table, role_.head), policy);
+                                           row_or_null<T>(params_.v, place, role_.head), policy);
       }
-      const bool bad = key_end_ == kNone || lookup_.is_bad(table);
+
       key_ += params_.config.short_step;
       const bool last = key_ >= key_end_;
       notes_ = (notes_ & ~(3u << 2 * stage)) | (bad | last << 1) << 2 * stage;
@@ -140,6 +144,9 @@ struct QueryTile {
 template <class T, int kDim>
 __device__ void write_tile(const RunParams& params, Storage<kDim>& storage, int stage, int warp,
                            const OnlineSoftmax<kDim>& own, int q_begin, int slot, int first_row, int rows) {
+  const int ctas = greater(1, params.config.cluster), heads = params.config.heads_per_cta;
+  // A cluster's CTAs end on different stages, but have no copies left in flight.
+  if (ctas > 1) stage = 0;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = lane_row(half);
@@ -151,20 +158,30 @@ __device__ void write_tile(const RunParams& params, Storage<kDim>& storage, int 
           own.sums.values[group][2 * half], own.sums.values[group][2 * half + 1]};
     }
   }
-  __syncthreads();
+  ctas > 1 ? sync_cluster() : __syncthreads();
 
-  const int heads = params.config.heads_per_cta;
-  for (int at = threadIdx.x; at < heads * rows * (kDim / 4); at += blockDim.x) {
-    const int column = at % (kDim / 4) * 4, first_warp = at / (kDim / 4) & (heads - 1),
-              row = at / (kDim / 4) >> heads / 2;
-    ColumnState state;
+  // A quad is four columns. `ctas` lanes share one, and each reads it from one CTA.
+  const int cta_bits = __ffs(ctas) - 1, warp_quads = kWarpSize >> cta_bits,
+            rank = lane_id() >> (5 - cta_bits);
+  const int share = heads * rows * (kDim / 4) >> cta_bits;
+  Storage<kDim>& source = ctas > 1 ? *in_cta(&storage, rank) : storage;
+  for (int first = warp * warp_quads; first < share; first += Storage<kDim>::kWarps * warp_quads) {
+    const int within = first + (lane_id() & (warp_quads - 1));
+    const int quad = (blockIdx.y & (ctas - 1)) * share + lesser(within, share - 1);
+    const int column = quad % (kDim / 4) * 4, first_warp = quad / (kDim / 4) & (heads - 1),
+              row = quad / (kDim / 4) >> heads / 2;
+    ColumnState parts[Storage<kDim>::kWarps];
 #pragma unroll
-    for (int source = 0; source < Storage<kDim>::kWarps; ++source) {
-      if ((source & (heads - 1)) != first_warp) continue;
-      const float2 peak_and_mass = storage.peak_and_mass[source][row];
-      state.add({*reinterpret_cast<float4*>(storage.stages[source][stage].sum_at(row, column)),
-                 peak_and_mass.x, peak_and_mass.y});
+    for (int part = 0; part < Storage<kDim>::kWarps; ++part) {
+      if (part * heads >= Storage<kDim>::kWarps) continue;
+      const float2 peak_and_mass = source.peak_and_mass[first_warp + part * heads][row];
+      parts[part] = {
+          *reinterpret_cast<float4*>(source.stages[first_warp + part * heads][stage].sum_at(row, column)),
+          peak_and_mass.x, peak_and_mass.y};
     }
+    ColumnState state = ColumnState::sum_of(parts);
+    state.add_lanes(warp_quads);
+    if (rank > 0 || within >= share) continue;
     const int head = blockIdx.x * heads + first_warp;
     if (slot == kNone) {
       store_columns<T>(params, params.query_of(q_begin, head, first_row + row), column, state.normalised(),
@@ -176,22 +193,16 @@ __device__ void write_tile(const RunParams& params, Storage<kDim>& storage, int 
       if (column == 0) partials.lse[index] = state.lse_log2();
     }
   }
-  __syncthreads();
+  ctas > 1 ? sync_cluster() : __syncthreads();
 }
 
 template <class T, int kDim, int kTiles>
-__global__ void __launch_bounds__(Storage<kDim>::kWarps* kWarpSize, 2)
-    short_queries(const __grid_constant__ RunParams params) {
+__device__ void follow_items(const RunParams& params, const WorkItem& first) {
   constexpr int kKeys = Storage<kDim>::kKeys;
   extern __shared__ __align__(128) char shared[];
   auto& storage = *reinterpret_cast<Storage<kDim>*>(shared);
   const WarpRole role(params.config, kKeys);
   auto address_of = [&](int stage) { return shared_address(&storage.stages[role.warp][stage]); };
-
-  wait_for_predecessor();
-  const WorkItem first = params.schedule.short_items[blockIdx.y];
-  if ((params.schedule.header->fingerprint != params.schedule.fingerprint) | (first.request_index == kNone))
-    return;
 
   Loader<T, kDim> loader(params, role, first);
 #pragma unroll 1
@@ -203,9 +214,9 @@ __global__ void __launch_bounds__(Storage<kDim>::kWarps* kWarpSize, 2)
     stage = stage + 1 == kStages ? 0 : stage + 1;
   };
   for (int index = blockIdx.y;;) {
-    // Read again from the cache when it ends, which spares the mainloop its registers.
-    const WorkItem& item = params.schedule.short_items[index];
-    const int key_end = item.key_end;
+    const WorkItem item = params.schedule.short_items[index];
+    if (lane_id() == 0) storage.items[role.warp] = item;
+
     QueryTile<T, kDim> queries[kTiles];
     OnlineSoftmax<kDim> rows[kTiles];
 #pragma unroll
@@ -215,7 +226,7 @@ __global__ void __launch_bounds__(Storage<kDim>::kWarps* kWarpSize, 2)
     for (int key = item.key_begin + role.first_key;; key += params.config.short_step) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      if (key < key_end) {
+      if (key < storage.items[role.warp].key_end) {
         Fragment<kKeys> scores[kTiles];
         multiply_keys<T, kDim>(scores, address_of(stage), [&](int tile, int step, uint32_t (&q)[4]) {
 #pragma unroll
@@ -236,18 +247,32 @@ __global__ void __launch_bounds__(Storage<kDim>::kWarps* kWarpSize, 2)
     }
 
     poisoned = __any_sync(kAllLanes, poisoned);
-    const int row_count = item.request.q_len * params.group.value();
+    const WorkItem& ended = storage.items[role.warp];
+    index = ended.next;
+    const int row_count = ended.request.q_len * params.group.value();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (16 * tile >= row_count) break;
       rows[tile].finish(poisoned);
-      write_tile<T>(params, storage, stage, role.warp, rows[tile], item.request.q_begin, item.slot, 16 * tile,
-                    lesser(16, row_count - 16 * tile));
+      write_tile<T>(params, storage, stage, role.warp, rows[tile], ended.request.q_begin, ended.slot,
+                    16 * tile, lesser(16, row_count - 16 * tile));
     }
-    index = item.next;
+
     if (index == kNone) return;
     refill();
   }
+}
+
+template <class T, int kDim, int kTiles>
+__global__ void __launch_bounds__(Storage<kDim>::kWarps* kWarpSize, 2)
+    short_queries(const __grid_constant__ RunParams params) {
+  wait_for_predecessor();
+  const WorkItem first = params.schedule.short_items[blockIdx.y];
+  const Header& header = *params.schedule.header;
+  if ((header.fingerprint == params.schedule.fingerprint) & (first.request_index != kNone))
+    follow_items<T, kDim, kTiles>(params, first);
+  if (params.config.cluster > 0)
+    fill_unscheduled_rows<T>(params, header, blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
 }
 
 }  // namespace
@@ -258,7 +283,8 @@ void launch_short(const RunParams& params, const Stream& stream) {
     const LaunchShape shape{
         .grid = dim3(params.shape.kv_heads / params.config.heads_per_cta, params.config.short_workers),
         .block = Storage<kDim>::kWarps * kWarpSize,
-        .shared_bytes = sizeof(Storage<kDim>)};
+        .shared_bytes = sizeof(Storage<kDim>),
+        .cluster = dim3(1, greater(1, params.config.cluster))};
     if constexpr (kDim <= 128) {
       if (params.config.short_rows == 32) return launch<short_queries<T, kDim, 2>>(shape, stream, params);
     }

@@ -1,6 +1,7 @@
 // The online softmax and the mask, on 16 rows in the tensor cores' layout. Every mainloop shares these.
 #pragma once
 
+#include "kernels/common/approximate.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/tensor_core.cuh"
 
@@ -32,7 +33,7 @@ __device__ __forceinline__ float exponent_base(float peak) { return peak == -INF
 
 // What normalises a row. NaN stays NaN, and a row that saw no key gives zeros.
 __device__ __forceinline__ float inverse_mass(float mass) {
-  return mass == 0.f ? 0.f : __fdividef(1.f, mass);
+  return mass == 0.f ? 0.f : approximate_reciprocal(mass);
 }
 
 template <int kDim>
@@ -56,13 +57,13 @@ struct OnlineSoftmax {
       }
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
       highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
-      const float base = exponent_base(highest), decay = exp2_fast(peak[half] - base);
+      const float base = exponent_base(highest), decay = approximate_exp2(peak[half] - base);
       peak[half] = highest;
       mass[half] *= decay;
 #pragma unroll
       for (auto& group : scores.values) {
-        group[2 * half] = exp2_fast(group[2 * half] - base);
-        group[2 * half + 1] = exp2_fast(group[2 * half + 1] - base);
+        group[2 * half] = approximate_exp2(group[2 * half] - base);
+        group[2 * half + 1] = approximate_exp2(group[2 * half + 1] - base);
         mass[half] += group[2 * half] + group[2 * half + 1];
       }
 #pragma unroll
@@ -89,13 +90,32 @@ struct ColumnState {
   float4 sums{};
   float peak = -INFINITY, mass = 0.f;
 
-  __device__ __forceinline__ void add(const ColumnState& other) {
-    const float highest = fmaxf(peak, other.peak), base = exponent_base(highest);
-    const float own = exp2_fast(peak - base), others = exp2_fast(other.peak - base);
-    sums = {sums.x * own + other.sums.x * others, sums.y * own + other.sums.y * others,
-            sums.z * own + other.sums.z * others, sums.w * own + other.sums.w * others};
-    mass = mass * own + other.mass * others;
-    peak = highest;
+  template <int kCount>
+  __device__ __forceinline__ static ColumnState sum_of(const ColumnState (&parts)[kCount]) {
+    ColumnState total;
+#pragma unroll
+    for (const ColumnState& part : parts) total.peak = fmaxf(total.peak, part.peak);
+#pragma unroll
+    for (const ColumnState& part : parts) {
+      const float weight = approximate_exp2(part.peak - exponent_base(total.peak));
+      total.sums.x += weight * part.sums.x;
+      total.sums.y += weight * part.sums.y;
+      total.sums.z += weight * part.sums.z;
+      total.sums.w += weight * part.sums.w;
+      total.mass += weight * part.mass;
+    }
+    return total;
+  }
+
+  __device__ __forceinline__ void add(const ColumnState& other) { *this = sum_of<2>({*this, other}); }
+
+  // Adds the states of the lanes that are a multiple of `stride`, a power of two, away. The whole warp calls
+  // it.
+  __device__ __forceinline__ void add_lanes(int stride) {
+    for (; stride < kWarpSize; stride *= 2) {
+      auto get = [&](float value) { return __shfl_xor_sync(kAllLanes, value, stride); };
+      add({{get(sums.x), get(sums.y), get(sums.z), get(sums.w)}, get(peak), get(mass)});
+    }
   }
 
   __device__ __forceinline__ float4 normalised() const {
@@ -103,7 +123,7 @@ struct ColumnState {
     return {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
   }
 
-  __device__ __forceinline__ float lse_log2() const { return peak + __log2f(mass); }
+  __device__ __forceinline__ float lse_log2() const { return peak + approximate_log2(mass); }
 };
 
 }  // namespace kernrt::attention

@@ -59,15 +59,19 @@ struct KeyLookup {
     slot = table.slot_of(origin, key);
   }
 
-  __device__ bool is_bad(const PageTable& table) const { return slot != kNone && !table.is_page(page); }
-
-  // Null for a row to fill with zeros: a weight of 0 does not cancel NaN in memory that is not the request's.
-  template <class T>
-  __device__ const T* row_of(const KvArray& array, const PageTable& table, int head) const {
-    return slot != kNone && table.is_page(page) ? array.at<T>({static_cast<int32_t>(page), slot}, head)
-                                                : nullptr;
+  // A key on a page that does not exist sets `bad`, and has the slot kNone like one beyond the keys.
+  __device__ KeyPlace checked(const PageTable& table, bool& bad) const {
+    const bool exists = table.is_page(page);
+    bad |= slot != kNone && !exists;
+    return {static_cast<int32_t>(page), exists ? slot : kNone};
   }
 };
+
+// Null for a row to fill with zeros: a weight of 0 does not cancel NaN in memory that is not the request's.
+template <class T>
+__device__ const T* row_or_null(const KvArray& array, KeyPlace place, int head) {
+  return place.slot == kNone ? nullptr : array.at<T>(place, head);
+}
 
 // scores = Q K^T. `query(tile, step, fragment)` supplies 16 columns of a tile of Q.
 template <class T, int kDim, int kKeys, int kTiles, class Query>

@@ -38,10 +38,4 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], const uint32_t (&a
   }
 }
 
-// One instruction. Results too small for a normal number are 0.
-__device__ __forceinline__ float exp2_fast(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
-
 }  // namespace kernrt

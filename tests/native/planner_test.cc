@@ -79,7 +79,8 @@ Batch random_batch() {
                  .max_qo_len = promises ? static_cast<int32_t>(max_qo_len) : max_tokens,
                  .max_kv_len = promises ? static_cast<int32_t>(max_kv_len) : kMaxKvLen};
   if (one_of({false, false, true})) {
-    batch.overrides = {one_of({0, 1, 3, 17, kMaxCtas}), one_of({0, 1, 2, 4}), one_of({0, 1, 5})};
+    batch.overrides = {one_of({0, 1, 3, 17, kMaxCtas}), one_of({0, 1, 2, 4}), one_of({0, 1, 5}),
+                       one_of({-1, 0, 2, 16})};
   }
   const size_t device = generator() % (std::size(kGpus) + 1);
   batch.config = device < std::size(kGpus) ? choose(batch.shape, kGpus[device], batch.overrides)
@@ -160,7 +161,9 @@ std::vector<List> lists_of(const Batch& batch, const Planned& planned) {
               slots_of(scratch.short_partials)};
   for (int32_t worker = 0; worker < batch.config.short_workers; ++worker) {
     for (const WorkItem& item : planned.chain(worker)) shorts.items.push_back(item);
-    if (schedule.short_merges[worker].slots > 0) shorts.merges.push_back(schedule.short_merges[worker]);
+    if (batch.config.cluster == 0 && schedule.short_merges[worker].slots > 0) {
+      shorts.merges.push_back(schedule.short_merges[worker]);
+    }
   }
   const List longs{false,
                    kLongRows,
@@ -185,7 +188,7 @@ void check_bounds(const Batch& batch, const List& list) {
     EXPECT(request.packed_begin >= 0 && request.kv_len <= shape.max_kv_len);
     EXPECT(item.row_begin >= 0 && item.row_begin < request.q_len * shape.group());
     EXPECT(item.key_begin >= 0 && item.key_begin <= item.key_end && item.key_end <= request.kv_len);
-    EXPECT(item.key_begin % list.step == 0);
+    EXPECT(item.key_begin % list.step == 0 || item.key_begin == item.key_end);
     EXPECT(item.slot >= kNone && item.slot < list.slots);
     EXPECT(tile_rows(item, shape.group(), list.tile) <= list.partial_rows);
   }
@@ -218,20 +221,22 @@ void check_coverage(const Batch& batch, const List& list) {
       const int64_t later_tokens = q_len - 1 - (row + rows - 1) / batch.shape.group();
       const int64_t visible = batch.shape.causal ? std::max<int64_t>(0, kv_len - later_tokens) : kv_len;
       std::vector<WorkItem>& items = pieces[tile];
-      std::ranges::sort(items, {}, &WorkItem::slot);
-      EXPECT(!items.empty());
+      std::ranges::stable_sort(items, {}, &WorkItem::slot);
+      // A cluster merges its pieces itself, and needs every one of its CTAs to take part.
+      EXPECT(batch.config.cluster > 0 ? std::ssize(items) == batch.config.cluster : !items.empty());
+      const bool merged = batch.config.cluster == 0 && items.size() > 1;
       int32_t covered = 0;
       for (const WorkItem& item : items) {
         EXPECT(item.request_index == index && item.request.q_len == q_len && item.request.kv_len == kv_len);
         EXPECT(item.request.packed_begin == std::min<int64_t>(keys_before, INT32_MAX));
-        EXPECT(item.key_begin == covered && (item.slot == kNone) == (items.size() == 1));
+        EXPECT(item.key_begin == covered && (item.slot != kNone) == merged);
         covered = item.key_end;
       }
       EXPECT(covered == visible);
 
       std::vector<MergeJob>& jobs = merges[tile];
       std::ranges::sort(jobs, {}, &MergeJob::share);
-      EXPECT(jobs.empty() == (items.size() == 1));
+      EXPECT(jobs.empty() != merged);
       for (int32_t share = 0; const MergeJob& job : jobs) {
         EXPECT(job.share == share++ && job.shares == std::ssize(jobs) && job.rows == rows);
         EXPECT(job.slots == std::ssize(items) && job.first_slot == items.front().slot);
@@ -258,7 +263,11 @@ void check_short_balance(const Batch& batch, const Planned& planned) {
   for (int32_t worker = 0; worker < config.short_workers; ++worker) {
     int64_t load = 0;
     for (const WorkItem& item : planned.chain(worker)) load += cost(item.key_end - item.key_begin);
-    EXPECT(load <= mean + mean / 16 + 2 * kItemCost);
+    if (config.cluster == 0) {
+      EXPECT(load <= mean + mean / 16 + 2 * kItemCost);
+    } else if (load > 0) {
+      EXPECT(load <= cost(ceil_div(batch.kv_lens[worker / config.cluster], config.cluster)));
+    }
   }
 }
 
