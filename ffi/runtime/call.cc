@@ -54,9 +54,12 @@ void check_description(const Tensor& tensor) {
   const DLTensor& raw = tensor.raw();
   require(raw.ndim == 0 || (raw.ndim > 0 && raw.shape != nullptr), tensor.name(), " has ndim ", raw.ndim,
           " and no shape to match");
+  int64_t count = 1;
   for (int axis = 0; axis < raw.ndim; ++axis) {
     require(raw.shape[axis] >= 0, tensor.name(), " has size ", raw.shape[axis], " on axis ", axis,
             ", expected 0 or more");
+    require(!__builtin_mul_overflow(count, raw.shape[axis], &count), tensor.name(), " has shape ",
+            tensor.shape(), ", expected fewer than 2^63 elements");
   }
   const DLDevice device = device_of(tensor);
   require(device.device_type == kDLCPU || device.device_type == kDLCUDA, tensor.name(), " is on ",

@@ -16,8 +16,9 @@ def c_flags() -> str:
 
 def link_flags() -> str:
     own, tvm_ffi = INSTALL_FOLDER / "lib", TVM_FFI_FOLDER / "lib"
-    # Unlike a RUNPATH, an RPATH also serves libkernrt's own search for libtvm_ffi.
-    return shlex.join([f"-L{own}", "-lkernrt", f"-Wl,--disable-new-dtags,-rpath,{own}:{tvm_ffi}"])
+    # The program loads libtvm_ffi itself: libkernrt finds it only where both are in one site-packages.
+    needs_tvm_ffi = [f"-L{tvm_ffi}", "-Wl,--push-state,--no-as-needed,-ltvm_ffi,--pop-state"]
+    return shlex.join([f"-L{own}", "-lkernrt", *needs_tvm_ffi, f"-Wl,-rpath,{own}:{tvm_ffi}"])
 
 
 def installed_frameworks() -> list[str]:
