@@ -114,7 +114,8 @@ def assert_gpus_raise():
 
 @pytest.mark.skipif(not any(backend.on_gpu for backend in BACKENDS), reason="needs a GPU")
 def test_a_gpu_raises_when_asked_to_check():
-    fresh_process.call(assert_gpus_raise, KERNRT_CHECK="1")
+    # Nothing is checked during a capture, so XLA must make no graphs.
+    fresh_process.call(assert_gpus_raise, KERNRT_CHECK="1", XLA_FLAGS="--xla_gpu_enable_command_buffer=")
 
 
 @on(gpu=True)

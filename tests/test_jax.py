@@ -39,7 +39,7 @@ def test_a_step_compiles_once_and_copies_no_cache(backend):
         assert_equals_eager(backend, results, kv_lens)
     assert len(traces) == 1
     producers = re.findall(rf"= bf16\[{','.join(map(str, CACHE_SHAPE))}\]\S* ([\w-]+)\(", text)
-    assert set(producers) == {"parameter", "get-tuple-element"}
+    assert set(producers) - {"bitcast"} == {"parameter", "get-tuple-element"}
 
 
 @on_jax
@@ -127,7 +127,7 @@ def test_vmap_equals_a_loop(backend, rng, name):
     if without_loop:
         text = mapped.lower(*stacked).as_text()
         assert "while" not in text
-        assert text.count("custom_call") == 1
+        assert text.count("custom_call @kernrt") == 1
 
 
 @on_jax

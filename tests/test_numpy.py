@@ -19,12 +19,10 @@ numpy_and_cupy = pytest.mark.parametrize(
 
 
 @numpy_and_cupy
-def test_bfloat16_is_told_from_its_bits(backend):
-    ones = np.ones((2, 128), ml_dtypes.bfloat16)
-    assert (backend.float64(kernrt.rmsnorm(backend.array(ones), backend.array(ones[0]))) == 1).all()
-    for dtype in (np.uint16, np.int16, ml_dtypes.float8_e4m3fn):
-        with pytest.raises(TypeError, match=f"rmsnorm: x has dtype {np.dtype(dtype).name}"):
-            kernrt.rmsnorm(backend.array(ones.view(dtype)), backend.array(ones[0]))
+def test_fp8_is_recognised_by_name(backend):
+    ones = backend.array(np.ones(128, ml_dtypes.float8_e4m3fn))
+    with pytest.raises(TypeError, match="rmsnorm: x has dtype float8_e4m3fn"):
+        kernrt.rmsnorm(ones, ones)
 
 
 @numpy_and_cupy

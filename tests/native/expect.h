@@ -1,13 +1,13 @@
 // The one assertion of the native test programs.
 #pragma once
 
-#include <cstdio>
-#include <cstdlib>
+#include <stdio.h>
+#include <stdlib.h>
 
-#define EXPECT(...)                                                                   \
-  do {                                                                                \
-    if (!(__VA_ARGS__)) {                                                             \
-      std::fprintf(stderr, "%s:%d: expected %s\n", __FILE__, __LINE__, #__VA_ARGS__); \
-      std::exit(1);                                                                   \
-    }                                                                                 \
-  } while (false)
+#define EXPECT(...)                                                              \
+  do {                                                                           \
+    if (!(__VA_ARGS__)) {                                                        \
+      fprintf(stderr, "%s:%d: expected %s\n", __FILE__, __LINE__, #__VA_ARGS__); \
+      exit(1);                                                                   \
+    }                                                                            \
+  } while (0)

@@ -1,0 +1,296 @@
+// kernrt.hpp over hand-built DLTensors: on the CPU, or with -DWITH_CUDA on a stream of a GPU.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <kernrt/kernrt.hpp>
+#include <string>
+#include <thread>
+#include <vector>
+
+#include "tests/native/expect.h"
+
+#ifdef WITH_CUDA
+#include <cuda_runtime_api.h>
+#endif
+
+namespace {
+
+#ifdef WITH_CUDA
+constexpr DLDevice kDevice{kDLCUDA, 0};
+const cudaStream_t stream = [] {
+  cudaStream_t made;
+  EXPECT(cudaStreamCreateWithFlags(&made, cudaStreamNonBlocking) == cudaSuccess);
+  return made;
+}();
+
+std::shared_ptr<void> allocate(size_t bytes) {
+  void* memory;
+  EXPECT(cudaMalloc(&memory, bytes) == cudaSuccess);
+  return {memory, cudaFree};
+}
+
+void copy(void* to, const void* from, size_t bytes) {
+  EXPECT(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, stream) == cudaSuccess);
+  EXPECT(cudaStreamSynchronize(stream) == cudaSuccess);
+}
+#else
+constexpr DLDevice kDevice{kDLCPU, 0};
+void* const stream = nullptr;
+
+std::shared_ptr<void> allocate(size_t bytes) { return {std::malloc(bytes), std::free}; }
+void copy(void* to, const void* from, size_t bytes) { std::memcpy(to, from, bytes); }
+#endif
+
+using BFloat16 = uint16_t;
+constexpr BFloat16 kOne = 0x3f80, kTwo = 0x4000, kSeven = 0x40e0;
+
+template <class T>
+constexpr DLDataType kTypeOf{std::is_same_v<T, BFloat16> ? kDLBfloat
+                             : std::is_same_v<T, float>  ? kDLFloat
+                             : std::is_signed_v<T>       ? kDLInt
+                                                         : kDLUInt,
+                             8 * sizeof(T), 1};
+
+// A tensor with null strides and a byte_offset, between guards that must never be written.
+template <class T>
+class Array {
+ public:
+  Array(std::vector<int64_t> shape, T fill) : shape_(std::move(shape)) {
+    for (int64_t size : shape_) count_ *= size;
+    memory_ = allocate(bytes());
+    tensor = {memory_.get(), kDevice,    static_cast<int32_t>(shape_.size()), kTypeOf<T>, shape_.data(),
+              nullptr,       kGuardBytes};
+    write(std::vector<T>(count_, fill));
+  }
+  Array(const Array&) = delete;
+  ~Array() { read(); }
+
+  void write(const std::vector<T>& values) {
+    std::vector<char> image(bytes(), kGuard);
+    std::memcpy(image.data() + kGuardBytes, values.data(), count_ * sizeof(T));
+    copy(memory_.get(), image.data(), bytes());
+  }
+
+  std::vector<T> read() const {
+    std::vector<char> image(bytes());
+    copy(image.data(), memory_.get(), bytes());
+    EXPECT(std::count(image.begin(), image.begin() + kGuardBytes, kGuard) == kGuardBytes);
+    EXPECT(std::count(image.end() - kGuardBytes, image.end(), kGuard) == kGuardBytes);
+    std::vector<T> values(count_);
+    std::memcpy(values.data(), image.data() + kGuardBytes, count_ * sizeof(T));
+    return values;
+  }
+
+  template <class Predicate>
+  bool all(Predicate holds) const {
+    const std::vector<T> values = read();
+    return std::all_of(values.begin(), values.end(), holds);
+  }
+
+  bool all_equal(T expected) const {
+    return all([&](T value) { return value == expected; });
+  }
+
+  DLTensor tensor;
+
+ private:
+  static constexpr int kGuardBytes = 512;
+  static constexpr char kGuard = 0x55;
+
+  size_t bytes() const { return count_ * sizeof(T) + 2 * kGuardBytes; }
+
+  std::vector<int64_t> shape_;
+  size_t count_ = 1;
+  std::shared_ptr<void> memory_;
+};
+
+template <class Body>
+bool is_refused(const std::string& message, Body body) {
+  try {
+    body();
+  } catch (const kernrt::StatusError& error) {
+    return error.status() == KERNRT_VALUE_ERROR &&
+           std::string(error.what()).find(message) != std::string::npos;
+  }
+  return false;
+}
+
+KernrtAttentionConfig config_of(int64_t qo_heads, int64_t kv_heads, int64_t dim) {
+  auto config = kernrt::defaults(kernrt_attention_config_init);
+  config.num_qo_heads = qo_heads;
+  config.num_kv_heads = kv_heads;
+  config.head_dim = dim;
+  return config;
+}
+
+// Decode or prefill in which every request's table names one page, whose values are all 2. Workspace and
+// scratch have exactly the queried sizes, and start out full of NaN.
+struct Problem {
+  Problem(const KernrtAttentionConfig& config, int64_t batch, int64_t tokens)
+      : capacity{sizeof capacity, batch, tokens, -1, -1},
+        workspace({kernrt::Attention(config).workspace_size(capacity)}, 0xff),
+        plan(kernrt::Attention(config), capacity, workspace.tensor),
+        scratch({plan.scratch_size()}, 0xff),
+        q({tokens, config.num_qo_heads, config.head_dim}, 0),
+        out({tokens, config.num_qo_heads, config.head_dim}, kSeven),
+        k({1, 16, config.num_kv_heads, config.head_dim}, kOne),
+        v({1, 16, config.num_kv_heads, config.head_dim}, kTwo),
+        table({batch, 256}, 0) {
+    args.q = &q.tensor;
+    args.k = &k.tensor;
+    args.v = &v.tensor;
+    args.page_table = &table.tensor;
+    args.out = &out.tensor;
+    args.scratch = &scratch.tensor;
+  }
+
+  // The first request has 4096 keys, so that it is split, and all the tokens that the others leave.
+  void update() {
+    const int64_t batch = capacity.batch_size;
+    std::vector<int32_t> lens(batch), ends(batch + 1);
+    for (int32_t index = 0; index < batch; ++index) {
+      lens[index] = index == 0 ? 4096 : 1 + index % 40;
+      ends[index + 1] = static_cast<int32_t>(capacity.max_tokens - batch + index + 1);
+    }
+    Array<int32_t> kv_lens({batch}, 0), qo_indptr({batch + 1}, 0);
+    kv_lens.write(lens);
+    qo_indptr.write(ends);
+    auto lengths = kernrt::defaults(kernrt_plan_update_args_init);
+    lengths.kv_lens = &kv_lens.tensor;
+    lengths.qo_indptr = &qo_indptr.tensor;
+    plan.update(lengths, stream);
+  }
+
+  bool runs_right() {
+    out.write(q.read());
+    plan.run(args, stream);
+    return out.all_equal(kTwo);
+  }
+
+  KernrtPlanCapacity capacity;
+  Array<uint8_t> workspace;
+  kernrt::Plan plan;
+  Array<uint8_t> scratch;
+  Array<BFloat16> q, out, k, v;
+  Array<int32_t> table;
+  KernrtPlanRunArgs args = kernrt::defaults(kernrt_plan_run_args_init);
+};
+
+void queried_sizes_suffice_and_one_byte_less_is_refused(int64_t tokens) {
+  const KernrtAttentionConfig config = config_of(64, 4, 256);
+  Problem problem(config, 528, tokens);
+  problem.update();
+  EXPECT(problem.runs_right());
+
+  auto one_less = [](Array<uint8_t>& array, const std::string& name, auto use) {
+    const int64_t needed = array.tensor.shape[0]--;
+    EXPECT(is_refused(
+        name + " has " + std::to_string(needed - 1) + " bytes, expected at least " + std::to_string(needed),
+        use));
+    ++array.tensor.shape[0];
+  };
+  one_less(problem.workspace, "workspace",
+           [&] { kernrt::Plan(kernrt::Attention(config), problem.capacity, problem.workspace.tensor); });
+  one_less(problem.scratch, "scratch", [&] { problem.plan.run(problem.args, stream); });
+  EXPECT(problem.runs_right());
+}
+
+void a_plan_that_was_never_updated() {
+  for (uint8_t stale : {0x00, 0x01, 0xff}) {
+    Problem problem(config_of(8, 2, 128), 3, 40);
+    problem.workspace.write(std::vector<uint8_t>(problem.workspace.tensor.shape[0], stale));
+    if (kDevice.device_type == kDLCPU) {
+      EXPECT(is_refused("plan holds no schedule", [&] { problem.plan.run(problem.args, stream); }));
+    } else {
+      problem.plan.run(problem.args, stream);
+      EXPECT(problem.out.all([](BFloat16 bits) { return (bits & 0x7fff) > 0x7f80; }));
+    }
+    problem.update();
+    EXPECT(problem.runs_right());
+  }
+}
+
+void a_moved_plan_works_and_the_old_one_is_refused() {
+  Problem problem(config_of(8, 2, 128), 3, 3);
+  problem.update();
+  kernrt::Plan moved = std::move(problem.plan);
+  EXPECT(is_refused("plan is NULL", [&] { problem.plan.run(problem.args, stream); }));
+  problem.plan = std::move(moved);
+  EXPECT(problem.runs_right());
+}
+
+void rmsnorm(const DLTensor& x, const DLTensor& weight, const DLTensor& out) {
+  auto args = kernrt::defaults(kernrt_rmsnorm_args_init);
+  args.x = &x;
+  args.weight = &weight;
+  args.out = &out;
+  kernrt::check(kernrt_rmsnorm(&args, stream));
+}
+
+void byte_offset_skips_a_row() {
+  Array<float> x({3, 128}, 2), out({3, 128}, -1), weight({128}, 1);
+  std::vector<float> rows = x.read();
+  std::fill_n(rows.begin(), 128, -1.f);
+  x.write(rows);
+  for (DLTensor* tensor : {&x.tensor, &out.tensor}) {
+    tensor->shape[0] = 2;
+    tensor->byte_offset += 512;
+  }
+  rmsnorm(x.tensor, weight.tensor, out.tensor);
+  rows = out.read();
+  for (size_t at = 0; at < rows.size(); ++at)
+    EXPECT(at < 128 ? rows[at] == -1 : std::abs(rows[at] - 1) < 1e-6f);
+}
+
+void an_axis_of_size_one_takes_any_stride() {
+  Problem problem(config_of(8, 2, 128), 1, 1);
+  problem.update();
+  const Array<BFloat16> weight({128}, kSeven);
+  for (int64_t stride : {int64_t{0}, int64_t{1}, int64_t{1024}, int64_t{1} << 31}) {
+    int64_t token_strides[] = {stride, 128, 1}, cache_strides[] = {stride, 256, 128, 1},
+            table_strides[] = {stride, 1};
+    problem.q.tensor.strides = problem.out.tensor.strides = token_strides;
+    problem.k.tensor.strides = problem.v.tensor.strides = cache_strides;
+    problem.table.tensor.strides = table_strides;
+    EXPECT(problem.runs_right());
+    rmsnorm(problem.out.tensor, weight.tensor, problem.out.tensor);
+    EXPECT(problem.out.all_equal(kSeven));
+  }
+}
+
+void one_request_with_dirty_scratch() {
+  const Array<BFloat16> q({9, 8, 64}, 0), k({3000, 2, 64}, kOne), v({3000, 2, 64}, kTwo),
+      out({9, 8, 64}, kSeven);
+  auto args = kernrt::defaults(kernrt_attention_args_init);
+  args.q = &q.tensor;
+  args.k = &k.tensor;
+  args.v = &v.tensor;
+  args.out = &out.tensor;
+  int64_t bytes;
+  kernrt::check(kernrt_attention_scratch_size(&args, &bytes));
+  EXPECT(is_refused("scratch is missing", [&] { kernrt::check(kernrt_attention(&args, stream)); }));
+  const Array<uint8_t> scratch({bytes}, 0xff);
+  args.scratch = &scratch.tensor;
+  kernrt::check(kernrt_attention(&args, stream));
+  EXPECT(out.all_equal(kTwo));
+}
+
+void each_thread_has_its_own_message() {
+  EXPECT(is_refused("num_qo_heads is 10", [] { kernrt::Attention(config_of(10, 4, 128)); }));
+  std::thread([] {
+    EXPECT(is_refused("head_dim is 7", [] { kernrt::Attention(config_of(8, 4, 7)); }));
+  }).join();
+  EXPECT(std::strstr(kernrt_last_error(), "num_qo_heads is 10") != nullptr);
+}
+
+}  // namespace
+
+int main() {
+  for (int64_t tokens : {528, 537}) queried_sizes_suffice_and_one_byte_less_is_refused(tokens);
+  a_plan_that_was_never_updated();
+  a_moved_plan_works_and_the_old_one_is_refused();
+  byte_offset_skips_a_row();
+  an_axis_of_size_one_takes_any_stride();
+  one_request_with_dirty_scratch();
+  each_thread_has_its_own_message();
+}
