@@ -1,12 +1,12 @@
 """What all the row ops have in common: how arrays become rows, and how threads cover them."""
 
-import native_programs
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
 from row_checks import assert_same_bits, huge_zeros
 
 import kernrt
+import native_programs
 from backends import DTYPES, normal, on
 
 
