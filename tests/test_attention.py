@@ -141,6 +141,16 @@ def test_forced_schedules(backend, tuning):
     Batch(kv_lens[:5], [9, 1, 3, 8, 2], heads=(8, 4), head_dim=256, dtype="float16").verify(backend, **tuning)
 
 
+@pytest.mark.parametrize("cluster", [-1, 1, 2, pytest.param(8, marks=pytest.mark.sanitizer), 16])
+def test_a_cluster_for_each_request(backend, cluster):
+    Batch([1100, 0, 3], head_dim=256, padding=2).verify(backend, cluster=cluster)
+    plan = Batch([900] * 4, [8] * 4).plan(backend, promises=True, cluster=cluster, heads_per_cta=2)
+    smaller = Batch([900, 2, 70], [8, 5, 0], padding=3)
+    attention = smaller.attention(cluster=cluster, heads_per_cta=2)
+    plan = attention.plan(**moved(backend, smaller.lengths()), out=plan)
+    smaller.check(backend, *smaller.run(backend, plan))
+
+
 @on(gpu=True)
 @pytest.mark.sanitizer
 @pytest.mark.parametrize(("form", "head_dim"), [("rows", 128), ("csr", 64), ("packed", 256)])
@@ -402,4 +412,4 @@ def test_random_batches(backend, seed):
         seed=seed,
     )
     tuning = {"ctas": one_of(0, 0, 3, 17), "heads_per_cta": one_of(0, 1, 2, 4), "min_share": one_of(0, 1, 3)}
-    batch.verify(backend, one_of(False, True), **tuning)
+    batch.verify(backend, one_of(False, True), **tuning, cluster=one_of(0, 0, -1, 4))

@@ -10,8 +10,8 @@ from attention_batches import Batch, moved
 from backends import BACKENDS, on
 
 KV_LENS = [40, 1200, 70]
-# The middle request is the bad one: on the short list, or on the long list and split.
-QO_LENS = {"short": [1, 2, 9], "long": [1, 40, 9]}
+# The middle request is the bad one: on the short list, on the long list and split, or in a cluster.
+QO_LENS = {"short": [1, 2, 9], "long": [1, 40, 9], "cluster": [1, 2, 3]}
 
 
 @dataclass
@@ -33,7 +33,8 @@ class Fault:
         if abs(self.value) >= 2**31:
             arrays[self.array] = arrays[self.array].astype(np.int64)
         arrays[self.array][self.index] = self.value
-        plan = batch.attention().plan(**moved(backend, lengths), **batch.bounds(), **self.bounds)
+        bounds = batch.bounds() | self.bounds | {"max_qo_len": max(qo_lens)}
+        plan = batch.attention(cluster=4).plan(**moved(backend, lengths), **bounds)
         results = plan.run(**moved(backend, inputs | batch.outputs(fill=7)))
         return batch, *map(backend.float64, results)
 
