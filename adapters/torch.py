@@ -14,6 +14,10 @@ if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "text": "str"}
 # Other subclasses, such as fake tensors, may have no memory of their own.
 _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+# Bound once: finding them through their modules is a measurable part of a call.
+_is_grad_enabled = torch.is_grad_enabled
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_increment_version = torch._C._increment_version
 # Tracers such as make_fx see only what goes through the dispatcher.
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -33,14 +37,14 @@ _FRAMEWORK = native.Framework(
 
 
 def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
-    if torch.is_grad_enabled():
+    if _is_grad_enabled():
         for position in op.array_positions:
             if getattr(args[position], "requires_grad", False):
                 raise ValueError(
                     f"{op.name}: {op.passed[position].name} requires a gradient, and kernrt computes none. "
                     "Call it under torch.no_grad() or torch.inference_mode()"
                 )
-    if torch.compiler.is_dynamo_compiling() or type(args[0]) not in _PLAIN_TYPES or _dispatch_modes():
+    if _is_dynamo_compiling() or type(args[0]) not in _PLAIN_TYPES or _dispatch_modes():
         allocated = [
             _allocate(arg.shape, arg.dtype, args[0]) if isinstance(arg, Fresh) else arg for arg in args
         ]
@@ -52,7 +56,7 @@ def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
 def _run(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
     written = _FRAMEWORK.call(op.function, args)
     # Lets autograd notice that a tensor which it saved has changed.
-    torch._C._increment_version([tensor for tensor in written if tensor is not None])
+    _increment_version([each for each in written if each is not None] if op.may_skip_outputs else written)
     return written
 
 

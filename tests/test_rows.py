@@ -75,3 +75,12 @@ def test_more_than_2_to_the_31_elements(backend):
     assert x.min() == x.max() == 32
     kernrt.silu_and_mul(x, out=x[:, :2048])
     assert (x[:, :2048] == 1024).all()
+
+
+@on(views=True)
+def test_an_output_may_share_its_start_only_with_the_same_view(backend):
+    ids = backend.array(np.zeros(4, np.int32))
+    logits = backend.array(np.zeros((4, 10), np.float32))
+    with pytest.raises(ValueError, match="out is written, and overlaps offset"):
+        kernrt.sample(logits, seed=1, offset=ids[:1], out=ids)
+    assert kernrt.sample(logits, seed=1, offset=ids, out=ids) is ids

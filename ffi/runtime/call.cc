@@ -23,13 +23,14 @@ void check_memory(const Tensor& tensor, bool written) {
   }
 }
 
-// `out=x`: an op reads each element of an input before it writes the element in the same place.
+// `out=x`: an op reads each element of an input before it writes the element in the same place. The
+// written rows `a` may be the first part of the rows `b`.
 bool is_same_view(const Tensor& a, const Tensor& b) {
   if (a.data() != b.data() || a.ndim() != b.ndim() || a.element_bytes() != b.element_bytes()) return false;
   for (int axis = 0; axis < a.ndim() - 1; ++axis) {
     if (a.size(axis) != b.size(axis) || a.stride(axis) != b.stride(axis)) return false;
   }
-  return true;
+  return a.ndim() == 0 || (a.size(-1) <= b.size(-1) && (a.size(-1) == 1 || a.stride(-1) == b.stride(-1)));
 }
 
 void check_overlaps(const Declaration& declaration, const void* op) {

@@ -69,21 +69,6 @@ DLDataType to_dlpack(DType dtype) {
           static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
-int64_t Tensor::numel() const {
-  int64_t count = 1;
-  for (int axis = 0; axis < ndim(); ++axis) count *= size(axis);
-  return count;
-}
-
-int64_t Tensor::stride(int axis) const {
-  if (axis < 0) axis += ndim();
-  if (size(axis) <= 1) return 0;
-  if (tensor_->strides) return tensor_->strides[axis];
-  int64_t dense = 1;
-  for (int inner = axis + 1; inner < ndim(); ++inner) dense *= size(inner);
-  return dense;
-}
-
 bool Tensor::is_dense() const { return numel() == 0 || runs_of(*this).count == 1; }
 
 bool Tensor::rows_aligned_to(int bytes) const {

@@ -93,6 +93,21 @@ class Tensor {
   const char* name_ = "";
 };
 
+inline int64_t Tensor::numel() const {
+  int64_t count = 1;
+  for (int axis = 0; axis < ndim(); ++axis) count *= size(axis);
+  return count;
+}
+
+inline int64_t Tensor::stride(int axis) const {
+  if (axis < 0) axis += ndim();
+  if (size(axis) <= 1) return 0;
+  if (tensor_->strides) return tensor_->strides[axis];
+  int64_t dense = 1;
+  for (int inner = axis + 1; inner < ndim(); ++inner) dense *= size(inner);
+  return dense;
+}
+
 // True only if the two share an element. It may miss an overlap between views of unlike strides.
 bool certainly_overlap(const Tensor& a, const Tensor& b);
 

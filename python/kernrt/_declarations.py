@@ -38,6 +38,7 @@ class Declaration:
         self.passed = tuple(argument for argument in self.arguments if argument.kind != "scratch")
         self.array_positions = tuple(at for at, argument in enumerate(self.passed) if argument.is_array)
         self.written_positions = tuple(at for at, argument in enumerate(self.passed) if argument.is_written)
+        self.may_skip_outputs = any(argument.is_written and argument.optional for argument in self.passed)
         if form != "record":
             self.function = native.Function(name, [(each.name, each.kind) for each in self.arguments])
 
