@@ -95,7 +95,8 @@ inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides&
 // the longest request that the bounds allow loses nothing. Returns 0 elsewhere.
 inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gpu& gpu, int32_t wanted) {
   constexpr int32_t kStepsAtOnce = 4;  // that one CTA takes in about the time of a launch
-  if (wanted < 0 || shape.batch == 0 || shape.batch > config.short_workers || may_have_long(shape, config))
+  if (wanted < 0 || !may_have_short(shape, config) || shape.batch == 0 ||
+      shape.batch > config.short_workers || may_have_long(shape, config))
     return 0;
   const int32_t steps = ceil_div(shape.max_kv_len, config.short_step);
   const int32_t most = lesser(gpu.arch >= 90 ? 16 : 1, config.short_workers / shape.batch);
