@@ -68,6 +68,8 @@ if(cuda_archs)
 
   file(GLOB cuda_sources CONFIGURE_DEPENDS kernels/*/*.cu)
   target_sources(kernrt PRIVATE ${cuda_sources})
+  kernrt_locate_python_package(cutlass_library cutlass_folder)
+  target_include_directories(kernrt SYSTEM PRIVATE "${cutlass_folder}/source/include")
   list(TRANSFORM cuda_archs PREPEND "sm_" OUTPUT_VARIABLE arch_names)
   list(JOIN arch_names " " arch_names)
   target_compile_definitions(kernrt PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")

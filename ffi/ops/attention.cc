@@ -72,12 +72,12 @@ struct PlanRun {
         "k", tensors.k,
         "[pages, page_size, num_kv_heads, head_dim], or with no page_table [keys, num_kv_heads, head_dim] in "
         "request order; the layout HND puts the head axis before the one of tokens");
-    op.input("v", tensors.v, "like k");
+    op.input("v", tensors.v, "like k, with a last axis of head_dim_v");
     op.input("page_table", tensors.page_table,
              "int32 or int64 [batch, max_pages], or [entries] with page_indptr")
         .optional();
     op.input("page_indptr", tensors.page_indptr, "int32 or int64 [batch + 1]").optional();
-    op.output("out", tensors.out, "like q");
+    op.output("out", tensors.out, "like q, with the last axis of v");
     op.output("lse", tensors.lse, kLseDoc).optional();
     op.scratch(scratch);
     op.input("plan", plan, "uint8 [bytes]").not_in_c_struct();
@@ -105,8 +105,8 @@ struct SingleAttention {
     op.doc("Attention for one request, with no plan to make.");
     op.input("q", tensors.q, kQueryDoc);
     op.input("k", tensors.k, "[keys, num_kv_heads, head_dim], or for HND [num_kv_heads, keys, head_dim]");
-    op.input("v", tensors.v, "like k");
-    op.output("out", tensors.out, "like q");
+    op.input("v", tensors.v, "like k, with a last axis of head_dim_v");
+    op.output("out", tensors.out, "like q, with the last axis of v");
     op.output("lse", tensors.lse, kLseDoc).optional();
     op.scratch(scratch);
     op.option("causal", options.causal, "a query sees the keys up to its own, counted from the end");
@@ -125,6 +125,7 @@ struct SingleAttention {
     config.num_qo_heads = q.size(1);
     config.num_kv_heads = k.size(!head_major);
     config.head_dim = q.size(2);
+    config.head_dim_v = config.head_dim == 192 && tensors.v.ndim() == 3 ? tensors.v.size(2) : 0;
     AttentionSpec spec =
         with_capacity(config.checked(), {.batch_size = 1, .max_tokens = q.size(0), .max_kv_len = keys});
     spec.shape.dtype = q.float_type();
@@ -144,7 +145,7 @@ struct SingleAttention {
 int workspace_terms(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) {
   return guarded_for_ffi("Attention", [&] {
     require(count == 1, "got ", count, " arguments, expected the configuration");
-    const attention::WorkspaceSize size(parse_config(text_from(values[0], "config")).shape.group());
+    const attention::WorkspaceSize size(parse_config(text_from(values[0], "config")).shape);
     return_text(std::to_string(size.fixed) + " " + std::to_string(size.per_request) + " " +
                     std::to_string(size.per_token),
                 result);

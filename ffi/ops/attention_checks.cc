@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "ffi/ops/row_layout.h"
+
 namespace kernrt::ffi {
 namespace {
 
@@ -39,6 +41,14 @@ void check_rows(const Tensor& tensor, const AttentionSpec& spec, const Call& cal
   tensor.expect_dense_rows();
   require(!call.on_gpu() || tensor.rows_aligned_to(16), tensor.name(),
           " has rows that do not start at multiples of 16 bytes, which attention on a GPU needs");
+}
+
+// The shape of `other`, but for rows of `dim`.
+void expect_like(const Tensor& tensor, const Tensor& other, int64_t dim) {
+  if (dim == other.size(-1)) return tensor.expect_shape_of(other);
+  expect_leading_axes_of(tensor, 1, other, 1);
+  require(tensor.size(-1) == dim, tensor.name(), " has shape ", tensor.shape(),
+          ", expected a last axis of head_dim_v = ", dim);
 }
 
 TokenArray token_array(const Tensor& tensor) {
@@ -97,9 +107,9 @@ PageTable page_table_of(const AttentionTensors& tensors, const KvAxes& axes) {
 }
 
 void check_request_pages(const PageTable& table, int32_t index, const Request& request) {
-  const PageTable::Origin origin = table.origin_of(index, request);
+  const int64_t origin = table.origin_of(index, request);
   if (table.form == PageTable::Form::kPacked) {
-    require(origin.covers_request, "k has ", table.extent, " keys, expected at least ",
+    require(origin != PageTable::kTooShort, "k has ", table.extent, " keys, expected at least ",
             int64_t{request.packed_begin} + request.kv_len, " by kv_lens");
     return;
   }
@@ -109,14 +119,14 @@ void check_request_pages(const PageTable& table, int32_t index, const Request& r
           " requests, expected one for request ", index, " of kv_lens");
   const int64_t page_size = table.page_size.value(), needed = ceil_div(int64_t{request.kv_len}, page_size);
   if (csr) {
-    require(origin.covers_request, "page_indptr gives request ", index, " entries ", table.indptr[index],
-            " to ", table.indptr[index + 1], ", expected at least ", needed, " of page_table's ",
-            table.extent, " for kv_lens[", index, "] = ", request.kv_len);
+    require(origin != PageTable::kTooShort, "page_indptr gives request ", index, " entries ",
+            table.indptr[index], " to ", table.indptr[index + 1], ", expected at least ", needed,
+            " of page_table's ", table.extent, " for kv_lens[", index, "] = ", request.kv_len);
   }
-  require(origin.covers_request, "page_table has ", table.extent, " entries a row, expected at least ",
-          needed, " for kv_lens[", index, "] = ", request.kv_len);
+  require(origin != PageTable::kTooShort, "page_table has ", table.extent,
+          " entries a row, expected at least ", needed, " for kv_lens[", index, "] = ", request.kv_len);
   for (int64_t entry = 0; entry < needed; ++entry) {
-    const int64_t id = table.page_id(origin.offset, static_cast<int32_t>(entry * page_size));
+    const int64_t id = table.page_id(origin, static_cast<int32_t>(entry * page_size));
     require(table.is_page(id), "page_table holds ", id, " as entry ", entry, " of request ", index,
             ", expected a page from 0 to ", table.pages - 1);
   }
@@ -128,15 +138,18 @@ void AttentionConfig::declare(Declaration& record) const {
   record.doc("What stays the same from step to step. Head counts are those of one shard.");
   record.option("num_qo_heads", num_qo_heads, "a multiple of num_kv_heads");
   record.option("num_kv_heads", num_kv_heads, "at least 1");
-  record.option("head_dim", head_dim, "64, 128 or 256");
+  record.option("head_dim", head_dim, "of q and k: 64, 128 or 256, or 192 with a head_dim_v of 128");
   record.option("dtype", dtype, "float16 or bfloat16; on the CPU also float32");
   record.option("causal", causal, "a query sees the keys up to its own, counted from the request's end");
   record.option("sm_scale", sm_scale, "multiplies the scores; 0 for 1 / sqrt(head_dim)");
   record.option("layout", layout, "NHD or HND: the order of the token and head axes of k and v");
+  record.option("head_dim_v", head_dim_v, "of v and the output; 0 for head_dim");
   record.option("_ctas", ctas, "").not_in_c_struct();
   record.option("_heads_per_cta", heads_per_cta, "").not_in_c_struct();
   record.option("_min_share", min_share, "").not_in_c_struct();
   record.option("_cluster", cluster, "").not_in_c_struct();
+  record.option("_portable", portable, "").not_in_c_struct();
+  record.option("_sm_bytes_per_ns", sm_bytes_per_ns, "").not_in_c_struct();
   record.option("_variant", variant, "").not_in_c_struct();
 }
 
@@ -146,14 +159,21 @@ AttentionSpec AttentionConfig::checked() const {
   const int32_t kv_heads = bounded("num_kv_heads", num_kv_heads, 1, kMaxHeads);
   require(qo_heads % kv_heads == 0, "num_qo_heads is ", qo_heads,
           ", expected a multiple of num_kv_heads = ", kv_heads);
-  require(head_dim == 64 || head_dim == 128 || head_dim == 256, "head_dim is ", head_dim,
-          ", expected 64, 128 or 256");
+  const int64_t dim_v = head_dim_v == 0 ? head_dim : head_dim_v;
+  const bool is_uneven = head_dim == 192 && dim_v == 128;
+  require(head_dim == 64 || head_dim == 128 || head_dim == 256 || is_uneven, "head_dim is ", head_dim,
+          ", expected 64, 128 or 256, or 192 with a head_dim_v of 128");
+  require(dim_v == head_dim || is_uneven, "head_dim_v is ", dim_v, ", expected head_dim = ", head_dim,
+          ", or 128 with a head_dim of 192");
   require(sm_scale == 0 || (sm_scale >= 1e-30 && sm_scale <= 1e30), "sm_scale is ", sm_scale,
           ", expected a positive number from 1e-30 to 1e30");
   return {
-      .shape = {qo_heads, kv_heads, static_cast<int32_t>(head_dim), parse_dtype("dtype", dtype), causal},
+      .shape = {qo_heads, kv_heads, static_cast<int32_t>(head_dim), static_cast<int32_t>(dim_v),
+                parse_dtype("dtype", dtype), causal},
       .overrides = {bounded("_ctas", ctas, 0, kMaxCtas), bounded("_heads_per_cta", heads_per_cta, 0, 4),
                     bounded("_min_share", min_share, 0, INT32_MAX), bounded("_cluster", cluster, -1, 16),
+                    bounded("_portable", portable, 0, 1),
+                    bounded("_sm_bytes_per_ns", sm_bytes_per_ns, -1, INT32_MAX),
                     static_cast<int32_t>(variant)},
       .head_major = is_head_major(layout),
       .sm_scale = sm_scale == 0 ? 1 / std::sqrt(static_cast<double>(head_dim)) : sm_scale,
@@ -184,9 +204,7 @@ AttentionSpec with_capacity(AttentionSpec spec, const PlanCapacity& capacity) {
   return spec;
 }
 
-int64_t workspace_bytes(const AttentionSpec& spec) {
-  return WorkspaceSize(spec.shape.group()).bytes(spec.shape);
-}
+int64_t workspace_bytes(const AttentionSpec& spec) { return WorkspaceSize(spec.shape).bytes(spec.shape); }
 
 int64_t scratch_bytes(const AttentionSpec& spec) {
   return Scratch(nullptr, spec.shape, choose_largest(spec.shape, spec.overrides)).bytes;
@@ -228,8 +246,8 @@ RunParams run_params(const AttentionSpec& spec, const AttentionTensors& tensors,
           " tokens, expected at most the plan's max_tokens = ", shape.max_tokens);
   const KvAxes axes(bool{page_table}, spec.head_major);
   axes.check(k, shape);
-  v.expect_shape_of(k);
-  out.expect_shape_of(q);
+  expect_like(v, k, shape.head_dim_v);
+  expect_like(out, q, shape.head_dim_v);
   for (const Tensor* tensor : {&q, &k, &v, &out}) check_rows(*tensor, spec, call);
   for (const Tensor* tensor : {&k, &v}) {
     require(call.is_dry_run() || !certainly_overlap(out, *tensor), "out shares memory with ", tensor->name(),

@@ -16,11 +16,12 @@ struct AttentionSpec {
 
 struct AttentionConfig {
   static constexpr const char* kName = "attention_config";
-  int64_t num_qo_heads = 0, num_kv_heads = 0, head_dim = 0;
+  int64_t num_qo_heads = 0, num_kv_heads = 0, head_dim = 0, head_dim_v = 0;
   std::string_view dtype = "bfloat16", layout = "NHD";
   bool causal = false;
   double sm_scale = 0;
-  int64_t ctas = 0, heads_per_cta = 0, min_share = 0, cluster = 0, variant = 0;
+  int64_t ctas = 0, heads_per_cta = 0, min_share = 0, cluster = 0, portable = 0, sm_bytes_per_ns = 0,
+          variant = 0;
 
   void declare(Declaration& record) const;
   AttentionSpec checked() const;

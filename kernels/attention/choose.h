@@ -9,13 +9,15 @@ namespace kernrt::attention {
 
 // The query heads that share a KV head are packed into the rows of one tile: row = token * group + head.
 struct Shape {
-  int32_t qo_heads, kv_heads, head_dim;
+  int32_t qo_heads, kv_heads, head_dim, head_dim_v;
   DType dtype;
   bool causal;
   // Bounds on every batch that is planned.
   int32_t batch, max_tokens, max_qo_len, max_kv_len;
 
   KERNRT_HD int32_t group() const { return qo_heads / kv_heads; }
+  // Of K and V together, for one key and head, on a GPU.
+  KERNRT_HD int32_t key_bytes() const { return 2 * (head_dim + head_dim_v); }
   KERNRT_HD int32_t max_request_rows() const { return max_qo_len * group(); }
 };
 
@@ -27,12 +29,29 @@ inline constexpr int32_t kMaxRows = 1 << 30;  // tokens times query heads
 inline constexpr int32_t kMaxCtas = 320;
 
 inline constexpr int32_t kLongRows = 128;
-inline constexpr int32_t kLongStep = 64;  // keys
+
+// Keys in a block of the long-query kernels: the most whose scores fit in registers and shared memory.
+KERNRT_HD constexpr int32_t portable_keys(int32_t head_dim) {
+  return head_dim == 64 ? 64 : head_dim == 128 ? 48 : 32;
+}
+KERNRT_HD constexpr int32_t hopper_keys(int32_t head_dim, int32_t variant = 0) {
+  if (head_dim == 128) return variant & 8 ? 176 : 128;
+  if (head_dim == 64) return variant & 8 ? 128 : 192;
+  return head_dim == 256 ? 80 : 128;
+}
 
 // The short-query kernel: each warp streams its own tiles of 16 or 32 keys through this much shared memory.
 inline constexpr int32_t kShortSharedBytes = 98 * 1024;
 KERNRT_HD constexpr int32_t short_warps(int32_t head_dim) { return head_dim > 128 ? 2 : 4; }
 KERNRT_HD constexpr int32_t short_warp_keys(int32_t head_dim) { return head_dim < 128 ? 32 : 16; }
+
+// What the planner needs to divide the SMs between the two lists. All 0 where they run in turn.
+struct Overlap {
+  float long_step_ns, sm_bytes_per_ns, gpu_bytes_per_ns;
+  int32_t short_ctas_per_sm;
+
+  KERNRT_HD explicit operator bool() const { return short_ctas_per_sm > 0; }
+};
 
 struct Config {
   // A request with at most this many rows goes on the short list.
@@ -45,32 +64,55 @@ struct Config {
   int32_t short_workers;
   // The fewest steps that are worth a worker.
   int32_t min_share;
-  // Long-list tiles are split along the keys while there are fewer of them than this.
-  int32_t long_workers;
+
   // If not 0, each request has this many short-list workers of its own. They form a cluster, which merges
   // their results in shared memory, so a run is a single launch.
   int32_t cluster;
+
+  bool hopper;  // which kernel runs the long list
+  int32_t long_step, long_workers;
+  bool splits_long;  // not where all requests are too short to repay a merge
+  Overlap overlap;
   int32_t variant;
 };
 
-KERNRT_HD bool may_have_short(const Shape& shape, const Config& config) {
+// What a run launches. It always has a mainloop, and whichever launch is last fills the unscheduled rows.
+KERNRT_HD bool launches_short(const Shape& shape, const Config& config) {
   return shape.group() <= config.short_rows;
 }
 
-KERNRT_HD bool may_have_long(const Shape& shape, const Config& config) {
-  return shape.max_request_rows() > config.short_rows;
+KERNRT_HD bool launches_long(const Shape& shape, const Config& config) {
+  return shape.max_request_rows() > config.short_rows || !launches_short(shape, config);
+}
+
+KERNRT_HD bool merges_short(const Shape& shape, const Config& config) {
+  return launches_short(shape, config) && config.cluster == 0;
+}
+
+KERNRT_HD bool merges_long(const Shape& shape, const Config& config) {
+  return launches_long(shape, config) && config.splits_long;
+}
+
+KERNRT_HD bool launches_merge(const Shape& shape, const Config& config) {
+  return merges_short(shape, config) || merges_long(shape, config);
 }
 
 // For tests and sweeps. Zero leaves a choice to `choose`.
 struct Overrides {
   int32_t ctas = 0, heads_per_cta = 0, min_share = 0;
-  int32_t cluster = 0;  // -1 for none
+  int32_t cluster = 0;          // -1 for none
+  int32_t portable = 0;         // 1 keeps Hopper off its own kernel
+  int32_t sm_bytes_per_ns = 0;  // -1 runs the two lists in turn
   int32_t variant = 0;
 };
 
-inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides& overrides) {
-  if (overrides.ctas > 0) ctas = overrides.ctas;
-  ctas = lesser(ctas, kMaxCtas);
+inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_bytes_per_sm,
+                             const Overrides& overrides) {
+  auto resident = [&](int32_t per_sm) {
+    return overrides.ctas > 0 ? lesser(overrides.ctas, kMaxCtas / 2 * per_sm)
+                              : lesser(sms, kMaxCtas / 2) * per_sm;
+  };
+  const int32_t ctas = resident(shared_bytes_per_sm >= 2 * (kShortSharedBytes + 1024) ? 2 : 1);
   // The wide tile has the registers for small heads only, and is wasted where requests may be of any length.
   const bool wide = shape.head_dim <= 128 && shape.max_request_rows() > 16 &&
                     (shape.max_request_rows() <= 64 || shape.group() > 16);
@@ -86,7 +128,9 @@ inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides&
       .short_step = warps / heads_per_cta * short_warp_keys(shape.head_dim),
       .short_workers = greater(1, ctas / (shape.kv_heads / heads_per_cta)),
       .min_share = overrides.min_share > 0 ? overrides.min_share : 1,
-      .long_workers = greater(1, ctas / shape.kv_heads),
+      .long_step = 2 * portable_keys(shape.head_dim),
+      .long_workers = resident(shape.head_dim <= 128 && shared_bytes_per_sm >= 128 * 1024 ? 2 : 1),
+      .splits_long = shape.max_kv_len > 512,
       .variant = overrides.variant,
   };
 }
@@ -95,8 +139,7 @@ inline Config choose_for_ctas(const Shape& shape, int32_t ctas, const Overrides&
 // the longest request that the bounds allow loses nothing. Returns 0 elsewhere.
 inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gpu& gpu, int32_t wanted) {
   constexpr int32_t kStepsAtOnce = 4;  // that one CTA takes in about the time of a launch
-  if (wanted < 0 || !may_have_short(shape, config) || shape.batch == 0 ||
-      shape.batch > config.short_workers || may_have_long(shape, config))
+  if (wanted < 0 || shape.batch == 0 || shape.batch > config.short_workers || launches_long(shape, config))
     return 0;
   const int32_t steps = ceil_div(shape.max_kv_len, config.short_step);
   const int32_t most = lesser(gpu.arch >= 90 ? 16 : 1, config.short_workers / shape.batch);
@@ -106,9 +149,25 @@ inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gp
   return wanted > 0 || fills_gpu || steps <= kStepsAtOnce * cluster ? cluster : 0;
 }
 
+inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Overrides& overrides,
+                              Config& config) {
+  config.hopper = true;
+  config.long_step = hopper_keys(shape.head_dim, overrides.variant);
+  config.long_workers = lesser(config.long_workers, gpu.sm_count);
+  // It reads keys as fast as memory gives them even for one row, so a lone request needs no second kernel.
+  if (shape.batch == 1 && launches_long(shape, config)) config.short_rows = 0;
+  if (!launches_long(shape, config) || !launches_short(shape, config) || overrides.sm_bytes_per_ns < 0)
+    return;
+  constexpr float kSmFlopsPerNs = 5000;
+  config.overlap = {.long_step_ns = kLongRows * config.long_step * shape.key_bytes() / kSmFlopsPerNs,
+                    .sm_bytes_per_ns = overrides.sm_bytes_per_ns > 0 ? overrides.sm_bytes_per_ns : 40.f,
+                    .gpu_bytes_per_ns = 3100,
+                    .short_ctas_per_sm = 2};
+}
+
 inline Config choose(const Shape& shape, const Gpu& gpu, const Overrides& overrides = {}) {
-  const int32_t ctas_per_sm = clamped(gpu.shared_bytes_per_sm / (kShortSharedBytes + 1024), 1, 2);
-  Config config = choose_for_ctas(shape, gpu.sm_count * ctas_per_sm, overrides);
+  Config config = choose_for_sms(shape, gpu.sm_count, gpu.shared_bytes_per_sm, overrides);
+  if (gpu.arch == 90 && !overrides.portable) use_hopper_kernel(shape, gpu, overrides, config);
   config.cluster = choose_cluster(shape, config, gpu, overrides.cluster);
   if (config.cluster > 0) config.short_workers = shape.batch * config.cluster;
   return config;
@@ -117,13 +176,13 @@ inline Config choose(const Shape& shape, const Gpu& gpu, const Overrides& overri
 // Not by the number of threads, so that the bits are the same however many there are.
 inline Config choose_for_cpu(const Shape& shape, Overrides overrides = {}) {
   if (overrides.min_share == 0) overrides.min_share = 4;
-  return choose_for_ctas(shape, 64, overrides);
+  return choose_for_sms(shape, 32, INT32_MAX, overrides);
 }
 
 // The configuration that needs the most scratch.
 inline Config choose_largest(const Shape& shape, Overrides overrides = {}) {
-  overrides.ctas = kMaxCtas;
-  return choose_for_ctas(shape, kMaxCtas, overrides);
+  overrides.ctas = 0;
+  return choose_for_sms(shape, kMaxCtas, INT32_MAX, overrides);
 }
 
 }  // namespace kernrt::attention

@@ -46,16 +46,16 @@ void load_keys(const RunParams& params, int64_t origin, int head, int first, int
     const KeyPlace place{static_cast<int32_t>(params.table.page_id(origin, first + key)),
                          params.table.slot_of(origin, first + key)};
     convert_row(params.k.at<T>(place, head), block.k[key], dim);
-    convert_row(params.v.at<T>(place, head), block.v[key], dim);
+    convert_row(params.v.at<T>(place, head), block.v[key], params.shape.head_dim_v);
   }
   for (int key = count; key < round_up(count, kUnroll); ++key) std::fill_n(block.k[key], dim, 0.f);
 }
 
-void attend(const KeyBlock& block, int first, int count, int dim, float scale, RowGroup& rows) {
+void attend(const KeyBlock& block, int first, int count, const Shape& shape, float scale, RowGroup& rows) {
   Floats scores[kBlockKeys];
   for (int key = 0; key < count; key += kUnroll) {
     Floats dots[kUnroll] = {};
-    for (int d = 0; d < dim; ++d) {
+    for (int d = 0; d < shape.head_dim; ++d) {
       for (int i = 0; i < kUnroll; ++i) dots[i] += rows.q[d] * block.k[key + i][d];
     }
     for (int i = 0; i < kUnroll; ++i)
@@ -71,7 +71,7 @@ void attend(const KeyBlock& block, int first, int count, int dim, float scale, R
   rows.peak = peak;
   rows.mass = rows.mass * decay + mass;
 
-  for (int d = 0; d < dim; d += kUnroll) {
+  for (int d = 0; d < shape.head_dim_v; d += kUnroll) {
     Floats sums[kUnroll] = {};
     for (int key = 0; key < count; ++key) {
       for (int i = 0; i < kUnroll; ++i) sums[i] += scores[key] * block.v[key][d + i];
@@ -82,32 +82,33 @@ void attend(const KeyBlock& block, int first, int count, int dim, float scale, R
 
 template <class T>
 void store_row(const RunParams& params, RunParams::QueryPlace place, const float* values, float lse) {
-  convert_row(values, params.out.at<T>(place.token, place.head), params.shape.head_dim);
+  convert_row(values, params.out.at<T>(place.token, place.head), params.shape.head_dim_v);
   if (params.lse.data) *params.lse.at<float>(place.token, place.head) = lse;
 }
 
 template <class T>
-void run_item(const RunParams& params, const WorkItem& item, int head, int most_rows,
+void run_item(const RunParams& params, const WorkItem& item, int slot_head, int most_rows,
               const Partials& partials) {
-  const int dim = params.shape.head_dim, rows = tile_rows(item, params.group.value(), most_rows);
+  const int head = item.head + slot_head, dim = params.shape.head_dim_v,
+            rows = tile_rows(item, params.group.value(), most_rows);
   std::vector<RowGroup> groups(ceil_div(rows, kLanes));
   float values[kMaxDim];
   for (RowGroup& group : groups) group.peak = simd::splat(-INFINITY);
   for (int row = 0; row < rows; ++row) {
     RowGroup& group = groups[row / kLanes];
     const auto place = params.query_of(item.request.q_begin, head, item.row_begin + row);
-    convert_row(params.q.at<T>(place.token, place.head), values, dim);
-    for (int d = 0; d < dim; ++d) group.q[d][row % kLanes] = values[d];
+    convert_row(params.q.at<T>(place.token, place.head), values, params.shape.head_dim);
+    for (int d = 0; d < params.shape.head_dim; ++d) group.q[d][row % kLanes] = values[d];
     group.visible[row % kLanes] =
         visible_keys(item.request, place.token - item.request.q_begin, params.shape.causal);
   }
 
-  const int64_t origin = params.table.origin_of(item.request_index, item.request).offset;
+  const int64_t origin = params.table.origin_of(item.request_index, item.request);
   KeyBlock block;
   for (int first = item.key_begin; first < item.key_end; first += kBlockKeys) {
     const int count = lesser(kBlockKeys, item.key_end - first);
     load_keys<T>(params, origin, head, first, count, block);
-    for (RowGroup& group : groups) attend(block, first, count, dim, params.scale_log2 * kLn2, group);
+    for (RowGroup& group : groups) attend(block, first, count, params.shape, params.scale_log2 * kLn2, group);
   }
 
   for (int row = 0; row < rows; ++row) {
@@ -117,7 +118,7 @@ void run_item(const RunParams& params, const WorkItem& item, int head, int most_
     if (item.slot == kNone) {
       store_row<T>(params, params.query_of(item.request.q_begin, head, item.row_begin + row), values, lse);
     } else {
-      const int64_t index = partials.index(item.slot, head, params.shape.kv_heads, row);
+      const int64_t index = partials.index(item.slot, slot_head, row);
       std::copy_n(values, dim, partials.values + index * dim);
       partials.lse[index] = lse / kLn2;
     }
@@ -125,12 +126,10 @@ void run_item(const RunParams& params, const WorkItem& item, int head, int most_
 }
 
 template <class T>
-void run_merge(const RunParams& params, const MergeJob& job, int head, const Partials& partials) {
-  const int dim = params.shape.head_dim;
+void run_merge(const RunParams& params, const MergeJob& job, int slot_head, const Partials& partials) {
+  const int head = job.head + slot_head, dim = params.shape.head_dim_v;
   for (int row = job.share; row < job.rows; row += job.shares) {
-    auto index = [&](int slot) -> int64_t {
-      return partials.index(job.first_slot + slot, head, params.shape.kv_heads, row);
-    };
+    auto index = [&](int slot) -> int64_t { return partials.index(job.first_slot + slot, slot_head, row); };
     float peak = -INFINITY, mass = 0, values[kMaxDim] = {};
     for (int slot = 0; slot < job.slots; ++slot) peak = greater(peak, partials.lse[index(slot)]);
     if (peak == -INFINITY) peak = 0;
@@ -150,28 +149,33 @@ void run(const RunParams& params) {
   const Schedule& schedule = params.schedule;
   const Header& header = *schedule.header;
   const Scratch& scratch = params.scratch;
-  const int workers = params.config.short_workers, heads = params.shape.kv_heads;
-  auto for_each_head = [&](int64_t count, auto task) {
-    parallel_for(count * heads, 1, [&](int64_t begin, int64_t end) {
-      for (int64_t at = begin; at < end; ++at) simd::vectorised([&] { task(at / heads, at % heads); });
-    });
+  const int heads = params.shape.kv_heads;
+  // Calls task(is_long, worker, head): once for each long worker, and for each head of each short one.
+  auto for_each_worker = [&](int long_workers, auto task) {
+    parallel_for(long_workers + int64_t{params.config.short_workers} * heads, 1,
+                 [&](int64_t begin, int64_t end) {
+                   for (int64_t at = begin; at < end; ++at) {
+                     const bool is_long = at < long_workers;
+                     const int worker = is_long ? at : (at - long_workers) / heads,
+                               head = is_long ? 0 : (at - long_workers) % heads;
+                     simd::vectorised([&] { task(is_long, worker, head); });
+                   }
+                 });
   };
+  auto partials = [&](bool is_long) { return is_long ? scratch.long_partials : scratch.short_partials; };
 
-  for_each_head(header.long_items + workers, [&](int index, int head) {
-    if (index < header.long_items) {
-      return run_item<T>(params, schedule.long_items[index], head, kLongRows, scratch.long_partials);
-    }
-    for (int at = index - header.long_items; at != kNone; at = schedule.short_items[at].next) {
-      const WorkItem& item = schedule.short_items[at];
-      if (item.request_index != kNone)
-        run_item<T>(params, item, head, params.config.short_rows, scratch.short_partials);
-    }
-  });
-  for_each_head(header.long_merges + workers, [&](int index, int head) {
-    const bool is_long = index < header.long_merges;
-    const MergeJob& job =
-        is_long ? schedule.long_merges[index] : schedule.short_merges[index - header.long_merges];
-    run_merge<T>(params, job, head, is_long ? scratch.long_partials : scratch.short_partials);
+  for_each_worker(launches_long(params.shape, params.config) ? params.config.long_workers : 0,
+                  [&](bool is_long, int worker, int head) {
+                    const WorkItem* items = is_long ? schedule.long_items : schedule.short_items;
+                    for (int at = worker; at != kNone && items[at].request_index != kNone;
+                         at = items[at].next) {
+                      run_item<T>(params, items[at], head, is_long ? kLongRows : params.config.short_rows,
+                                  partials(is_long));
+                    }
+                  });
+  for_each_worker(header.long_merges, [&](bool is_long, int worker, int head) {
+    run_merge<T>(params, (is_long ? schedule.long_merges : schedule.short_merges)[worker], head,
+                 partials(is_long));
   });
 
   const float zeros[kMaxDim] = {};

@@ -25,18 +25,27 @@ __device__ Record load_from_l2(const Record* source) {
   return record;
 }
 
+KERNRT_HD int short_ctas(const RunParams& params) {
+  const Config& config = params.config;
+  return merges_short(params.shape, config)
+             ? config.short_workers * (params.shape.kv_heads / config.heads_per_cta)
+             : 0;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunParams params) {
   const Schedule& schedule = params.schedule;
-  const int heads = params.config.heads_per_cta, dim = params.shape.head_dim;
-  const int long_index = static_cast<int>(blockIdx.y) - params.config.short_workers;
+  const int dim = params.shape.head_dim_v, head_blocks = params.shape.kv_heads / params.config.heads_per_cta;
+  const int long_index = static_cast<int>(blockIdx.x) - short_ctas(params);
   const bool is_long = long_index >= 0;
+  const int heads = is_long ? 1 : params.config.heads_per_cta,
+            first_head = is_long ? 0 : blockIdx.x % head_blocks * heads;
 
-  // The schedule may be read before the wait. The predecessor is one of this run's mainloops, which lets this
-  // kernel start only after its own wait, and so after the planner has finished.
+  // The schedule may be read before the wait. The predecessor is one of this run's mainloops, and the first
+  // of those lets its successor start only after its own wait, and so after the planner has finished.
   const Header header = load_from_l2(schedule.header);
   MergeJob job = load_from_l2(is_long ? &schedule.long_merges[long_index / kCtasPerLongJob]
-                                      : &schedule.short_merges[blockIdx.y]);
+                                      : &schedule.short_merges[blockIdx.x / head_blocks]);
   if (header.fingerprint != schedule.fingerprint ||
       (is_long && long_index / kCtasPerLongJob >= header.long_merges))
     job = {};
@@ -50,9 +59,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
   int lanes = 1;
   while (lanes < kWarpSize && lanes * kLoadsInFlight < job.slots) lanes *= 2;
   const int warp_quads = kWarpSize / lanes;
-#if __CUDA_ARCH__ >= 900
-  if (params.config.variant & 2) asm volatile("griddepcontrol.launch_dependents;");
-#endif
+  if (params.config.variant & 2) let_successor_start();
   wait_for_predecessor();
 
   for (int first = job.share * share + threadIdx.x / kWarpSize * warp_quads; first < end;
@@ -60,14 +67,14 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
     const int quad = first + (lane_id() & (warp_quads - 1)),
               first_slot = lane_id() >> (__ffs(warp_quads) - 1);
     const int line = quad >> (__ffs(row_quads) - 1), column = 4 * (quad & (row_quads - 1));
-    const int head = blockIdx.x * heads + (line & (heads - 1)), row = line >> heads / 2;
+    const int head = first_head + (line & (heads - 1)), row = line >> heads / 2;
     ColumnState state;
     for (int slot = first_slot; quad < end && slot < job.slots; slot += lanes * kLoadsInFlight) {
       ColumnState pieces[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
         if (slot + i * lanes >= job.slots) continue;
-        const int index = partials.index(job.first_slot + slot + i * lanes, head, params.shape.kv_heads, row);
+        const int index = partials.index(job.first_slot + slot + i * lanes, head, row);
         pieces[i] = {*reinterpret_cast<const float4*>(partials.values + index * dim + column),
                      partials.lse[index], 1.f};
       }
@@ -75,21 +82,18 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
     }
     state.add_lanes(warp_quads);
     if (quad < end && first_slot == 0) {
-      store_columns<T>(params, params.query_of(job.q_begin, head, job.row_begin + row), column,
+      store_columns<T>(params, params.query_of(job.q_begin, job.head + head, job.row_begin + row), column,
                        state.normalised(), state.lse_log2());
     }
   }
-  fill_unscheduled_rows<T>(params, header, blockIdx.y * gridDim.x + blockIdx.x, gridDim.x * gridDim.y);
+  fill_unscheduled_rows<T>(params, header, blockIdx.x, gridDim.x);
 }
 
 }  // namespace
 
 void launch_merge(const RunParams& params, const Stream& stream) {
-  const Config& config = params.config;
-  const int long_jobs =
-      may_have_long(params.shape, config) && config.long_workers > 1 ? config.long_workers : 0;
-  const dim3 grid(params.shape.kv_heads / config.heads_per_cta,
-                  config.short_workers + long_jobs * kCtasPerLongJob);
+  const int long_jobs = merges_long(params.shape, params.config) ? params.config.long_workers : 0;
+  const dim3 grid = short_ctas(params) + long_jobs * kCtasPerLongJob;
   dispatch_16bit(params.shape.dtype, [&]<class T>() { launch<merge<T>>({grid, kThreads}, stream, params); });
 }
 

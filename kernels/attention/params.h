@@ -56,21 +56,19 @@ struct PageTable {
   int32_t pages;
   Divisor page_size;
 
-  // Where a request's entries, or its packed keys, begin.
-  struct Origin {
-    int64_t offset;
-    bool covers_request;  // if not, none of its entries may be read
-  };
+  static constexpr int64_t kTooShort = INT64_MIN;
 
-  KERNRT_HD Origin origin_of(int32_t index, const Request& request) const {
-    if (request.kv_len == 0) return {0, true};
-    if (form == Form::kPacked) return {request.packed_begin, request.kv_len <= extent - request.packed_begin};
-    if (index >= requests) return {0, false};
+  // Where a request's entries, or its packed keys, begin. kTooShort if they do not cover its length.
+  KERNRT_HD int64_t origin_of(int32_t index, const Request& request) const {
+    if (request.kv_len == 0) return 0;
+    if (form == Form::kPacked)
+      return request.kv_len <= extent - request.packed_begin ? request.packed_begin : kTooShort;
+    if (index >= requests) return kTooShort;
     const int32_t entries = page_size.quotient(request.kv_len - 1) + 1;
-    if (form == Form::kRows) return {index * row_stride, entries <= extent};
+    if (form == Form::kRows) return entries <= extent ? index * row_stride : kTooShort;
     const int64_t begin = indptr[index], end = indptr[index + 1];
-    if (begin < 0 || end < begin || end > extent) return {0, false};
-    return {begin * ids.stride, entries <= end - begin};
+    return begin >= 0 && end >= begin && end <= extent && entries <= end - begin ? begin * ids.stride
+                                                                                 : kTooShort;
   }
 
   // The entry for a key, as it stands in the table. It may be out of range.
@@ -91,10 +89,10 @@ struct PageTable {
 struct Partials {
   float* values;
   float* lse;
-  int32_t rows;  // for each slot and KV head
+  int32_t heads, rows;  // in a slot; `head` below is 0 for the long list, whose slots hold one
 
-  KERNRT_HD int32_t index(int32_t slot, int32_t kv_head, int32_t kv_heads, int32_t row) const {
-    return (slot * kv_heads + kv_head) * rows + row;
+  KERNRT_HD int32_t index(int32_t slot, int32_t head, int32_t row) const {
+    return (slot * heads + head) * rows + row;
   }
 };
 
@@ -106,18 +104,18 @@ struct Scratch {
   Scratch() = default;
 
   Scratch(void* memory, const Shape& shape, const Config& config) {
-    auto carve = [&](int32_t slots, int32_t tile) {
+    auto carve = [&](bool splits, int32_t workers, int32_t heads, int32_t tile) {
       const int32_t rows = lesser(tile, shape.max_request_rows());
-      const int64_t count = round_up(int64_t{slots} * shape.kv_heads * rows, 4);
+      const int64_t count = splits ? round_up(2 * int64_t{workers - 1} * heads * rows, 4) : 0;
       const uintptr_t values = reinterpret_cast<uintptr_t>(memory) + bytes;
-      bytes += count * (shape.head_dim + 1) * sizeof(float);
+      bytes += count * (shape.head_dim_v + 1) * sizeof(float);
       return Partials{reinterpret_cast<float*>(values),
-                      reinterpret_cast<float*>(values + count * shape.head_dim * sizeof(float)), rows};
+                      reinterpret_cast<float*>(values + count * shape.head_dim_v * sizeof(float)), heads,
+                      rows};
     };
-    const bool splits_short = may_have_short(shape, config) && config.cluster == 0;
-    const bool splits_long = may_have_long(shape, config) && config.long_workers > 1;
-    short_partials = carve(splits_short ? 2 * (config.short_workers - 1) : 0, config.short_rows);
-    long_partials = carve(splits_long ? config.long_workers : 0, kLongRows);
+    short_partials =
+        carve(merges_short(shape, config), config.short_workers, shape.kv_heads, config.short_rows);
+    long_partials = carve(merges_long(shape, config), config.long_workers, 1, kLongRows);
   }
 };
 
@@ -141,6 +139,11 @@ struct RunParams {
   KERNRT_HD QueryPlace query_of(int32_t q_begin, int32_t kv_head, int32_t row) const {
     const int32_t token = group.quotient(row);
     return {q_begin + token, (kv_head - token) * group.value() + row};
+  }
+
+  // Whether a row of a tile is one of the request's, and exists.
+  KERNRT_HD bool holds(const Request& request, QueryPlace place) const {
+    return place.token < lesser(tokens, request.q_begin + request.q_len);
   }
 };
 

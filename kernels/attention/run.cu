@@ -4,11 +4,10 @@ namespace kernrt::attention {
 
 void run_cuda(const RunParams& params, const Stream& stream) {
   if (params.tokens == 0) return;
-  const bool has_short = may_have_short(params.shape, params.config);
-  // Even with no work, a mainloop must come between the planner and the merge.
-  if (may_have_long(params.shape, params.config) || !has_short) launch_long(params, stream);
-  if (has_short) launch_short(params, stream);
-  if (params.config.cluster == 0) launch_merge(params, stream);
+  if (launches_long(params.shape, params.config))
+    (params.config.hopper ? launch_long_sm90 : launch_long)(params, stream);
+  if (launches_short(params.shape, params.config)) launch_short(params, stream);
+  if (launches_merge(params.shape, params.config)) launch_merge(params, stream);
 }
 
 }  // namespace kernrt::attention

@@ -1,7 +1,9 @@
 // The online softmax and the mask, on 16 rows in the tensor cores' layout. Every mainloop shares these.
 #pragma once
 
+#include "kernels/attention/params.h"
 #include "kernels/common/approximate.cuh"
+#include "kernels/common/convert.cuh"
 #include "kernels/common/launch.cuh"
 #include "kernels/common/tensor_core.cuh"
 
@@ -12,7 +14,12 @@ namespace kernrt::attention {
 template <int kColumns>
 struct Fragment {
   float values[kColumns / 8][4];
+
+  // This lane's kColumns / 2 values, in the order of `values`.
+  __device__ __forceinline__ float& operator[](int at) { return values[at / 4][at % 4]; }
 };
+
+__device__ constexpr int half_of(int at) { return at % 4 / 2; }
 
 __device__ __forceinline__ int lane_row(int half) { return lane_id() / 4 + 8 * half; }
 __device__ __forceinline__ int lane_column() { return lane_id() % 4 * 2; }
@@ -28,6 +35,20 @@ __device__ __forceinline__ void mask_row(Fragment<kKeys>& scores, int half, int 
   }
 }
 
+// Where the keys of a long item end for one of its rows.
+__device__ __forceinline__ int visible_to_row(const RunParams& params, const WorkItem& item, int row) {
+  return lesser(item.key_end,
+                visible_keys(item.request, params.group.quotient(item.row_begin + row), params.shape.causal));
+}
+
+template <int kKeys>
+__device__ __forceinline__ void mask_long_rows(const RunParams& params, const WorkItem& item, int first_row,
+                                               int first_key, Fragment<kKeys>& scores) {
+  const int row = first_row + lane_id_afresh() / 4;
+  mask_row(scores, 0, visible_to_row(params, item, row) - first_key);
+  mask_row(scores, 1, visible_to_row(params, item, row + 8) - first_key);
+}
+
 // What to subtract from scores before exp2. A row that has seen no key must not compute -inf minus -inf.
 __device__ __forceinline__ float exponent_base(float peak) { return peak == -INFINITY ? 0.f : peak; }
 
@@ -36,54 +57,100 @@ __device__ __forceinline__ float inverse_mass(float mass) {
   return mass == 0.f ? 0.f : approximate_reciprocal(mass);
 }
 
+// Of this lane's two rows: the sum of their weights, and the exponent, in base 2, that a weight of 1 stands
+// for.
+struct RowTotals {
+  float peak[2], mass[2];
+};
+
+// Weights are taken relative to a peak that is allowed to lag behind the greatest score. It rarely has to
+// move, so most blocks need no exchange between lanes and no rescaling of the sums.
 template <int kDim>
 struct OnlineSoftmax {
-  Fragment<kDim> sums{};
-  float peak[2] = {-INFINITY, -INFINITY};  // in base-2 units
-  float mass[2] = {};                      // this lane's part, until finish()
+  // Weights stay under 2^kMaxLag, far inside fp16's range.
+  static constexpr float kMaxLag = 6.f;
+  // Beyond this the rounding of peak * scale would itself be a visible factor, so the peak is subtracted
+  // first.
+  static constexpr float kMaxFusedPeak = 1 << 16;
 
-  // Turns scores into weights, and rescales what has been summed so far.
+  Fragment<kDim> sums{};
+  float peak[2] = {-INFINITY, -INFINITY};  // a score, before scaling
+  float mass[2] = {};                      // this lane's part
+  float decay[2];
+
+  // Turns scores into weights. If it returns true, as it does for a whole warp or not at all, rescale() is
+  // due.
   template <int kKeys>
-  __device__ __forceinline__ void update(Fragment<kKeys>& scores, float scale_log2) {
+  __device__ __forceinline__ bool weigh(Fragment<kKeys>& scores, float scale_log2) {
+    float highest[2] = {scores[0], scores[2]}, offset[2];
+#pragma unroll
+    for (int at = 1; at < kKeys / 2; ++at) {
+      if (at != 2) highest[half_of(at)] = fmaxf(highest[half_of(at)], scores[at]);
+    }
+    bool moves = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float highest = peak[half];
-#pragma unroll
-      for (auto& group : scores.values) {
-        // Not fused with the subtraction: the peak's own exponent must be exactly 0, however large it is.
-        group[2 * half] = __fmul_rn(group[2 * half], scale_log2);
-        group[2 * half + 1] = __fmul_rn(group[2 * half + 1], scale_log2);
-        highest = fmaxf(highest, fmaxf(group[2 * half], group[2 * half + 1]));
-      }
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 1));
-      highest = fmaxf(highest, __shfl_xor_sync(kAllLanes, highest, 2));
-      const float base = exponent_base(highest), decay = approximate_exp2(peak[half] - base);
-      peak[half] = highest;
-      mass[half] *= decay;
-#pragma unroll
-      for (auto& group : scores.values) {
-        group[2 * half] = approximate_exp2(group[2 * half] - base);
-        group[2 * half + 1] = approximate_exp2(group[2 * half + 1] - base);
-        mass[half] += group[2 * half] + group[2 * half + 1];
-      }
-#pragma unroll
-      for (auto& group : sums.values) {
-        group[2 * half] *= decay;
-        group[2 * half + 1] *= decay;
-      }
+      offset[half] = peak[half] * scale_log2;
+      moves |= highest[half] * scale_log2 - offset[half] > kMaxLag | fabsf(offset[half]) > kMaxFusedPeak;
     }
+    moves = __any_sync(kAllLanes, moves);
+    if (moves) {
+      float base[2];
+#pragma unroll
+      for (int half = 0; half < 2; ++half) {
+        highest[half] = fmaxf(highest[half], __shfl_xor_sync(kAllLanes, highest[half], 1));
+        highest[half] = fmaxf(highest[half], __shfl_xor_sync(kAllLanes, highest[half], 2));
+        const float moved = fmaxf(peak[half], highest[half]);
+        base[half] = exponent_base(moved);
+        decay[half] = approximate_exp2((peak[half] - base[half]) * scale_log2);
+        peak[half] = moved;
+        mass[half] *= decay[half];
+        offset[half] = 0.f;
+      }
+#pragma unroll
+      for (int at = 0; at < kKeys / 2; ++at) scores[at] -= base[half_of(at)];
+    }
+#pragma unroll
+    for (int at = 0; at < kKeys / 2; ++at) {
+      scores[at] = approximate_exp2(fmaf(scores[at], scale_log2, -offset[half_of(at)]));
+      mass[half_of(at)] += scores[at];
+    }
+    return moves;
   }
 
-  // `poisoned` rows come out NaN.
-  __device__ __forceinline__ void finish(bool poisoned) {
+  __device__ __forceinline__ void rescale() {
 #pragma unroll
-    for (float& total : mass) {
-      total += __shfl_xor_sync(kAllLanes, total, 1);
-      total += __shfl_xor_sync(kAllLanes, total, 2);
-      if (poisoned) total = NAN;
+    for (int at = 0; at < kDim / 2; ++at) sums[at] *= decay[half_of(at)];
+  }
+
+  __device__ __forceinline__ RowTotals totals(float scale_log2) const {
+    RowTotals totals;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float pair = mass[half] + __shfl_xor_sync(kAllLanes, mass[half], 1);
+      totals.mass[half] = pair + __shfl_xor_sync(kAllLanes, pair, 2);
+      totals.peak[half] = __fmul_rn(peak[half], scale_log2);
     }
+    return totals;
+  }
+
+  // Begins other rows. The sums are left for the caller to read and clear.
+  __device__ __forceinline__ void restart() {
+    peak[0] = peak[1] = -INFINITY;
+    mass[0] = mass[1] = 0.f;
   }
 };
+
+// Rounds weights into the form that the tensor cores take as a left operand, 16 keys at a time.
+template <class T, int kKeys>
+__device__ __forceinline__ void pack_weights(uint32_t (&packed)[kKeys / 16][4],
+                                             const Fragment<kKeys>& weights) {
+#pragma unroll
+  for (int at = 0; at < kKeys / 4; ++at) {
+    const float* pair = &weights.values[at / 2][at % 2 * 2];
+    packed[at / 4][at % 4] = pack_pair_in_range<T>(pair[0], pair[1]);
+  }
+}
 
 // Four columns of one row over some of its keys. Adding two gives the state over the keys of both.
 struct ColumnState {

@@ -1,7 +1,8 @@
 // Tiles of Q, K and V in shared memory: gathering their rows, and the two products on them.
 //
-// A tile is rows of kDim 16-bit elements, and starts at a multiple of 128 bytes. Within each 128 bytes of a
-// row, the 16-byte chunk c lies at c ^ (row % 8), so that eight rows of one chunk fall in different banks.
+// A tile is rows of kDim 16-bit elements, laid out as TMA and WGMMA want it: groups of 8 rows, each group as
+// blocks of 8 rows by 128 bytes. In a block, a row's 16-byte chunk c lies at c ^ (row % 8), so that eight
+// rows of one chunk fall in different banks.
 #pragma once
 
 #include "kernels/attention/params.h"
@@ -11,16 +12,21 @@
 
 namespace kernrt::attention {
 
+// From 128 bytes of a row to its next 128.
+inline constexpr int kLineStride = 8 * 128;
+
 template <int kDim>
 struct Tile {
   static constexpr int kRowBytes = 2 * kDim;
 
   // The offset of one of a row's first eight chunks.
-  __device__ static uint32_t offset(int row, int chunk) { return row * kRowBytes + (chunk ^ row % 8) * 16; }
+  __device__ static uint32_t offset(int row, int chunk) {
+    return (row & ~7) * kRowBytes + (row & 7) * 128 + (chunk ^ (row & 7)) * 16;
+  }
 
   // From the address of chunk 0 or 1 to that of 16 * `step` columns further on.
   __device__ static uint32_t advance(uint32_t address, int step) {
-    return (address ^ step % 4 * 32) + step / 4 * 128;
+    return (address ^ step % 4 * 32) + step / 4 * kLineStride;
   }
 
   // What this lane gives ldmatrix, for Q and V and for K, whose matrices come in another order.
@@ -30,56 +36,94 @@ struct Tile {
   }
 
   // One warp fills kRows rows from `first_row` on. Lane r names the source of row r; a null one gives zeros.
-  template <int kRows, class... Policy>
+  template <int kRows, int kUnroll = kRows / 4, class... Policy>
   __device__ static void gather(uint32_t tile, int first_row, const void* lane_source, Policy... policy) {
     const int lane = lane_id_afresh();
-#pragma unroll
+#pragma unroll kUnroll
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const int row = 4 * pass + lane / 8, chunk = lane % 8;
       const uintptr_t source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(lane_source), row);
 #pragma unroll
-      for (int line = 0; line < kRowBytes; line += 128) {
-        copy_async(tile + offset(first_row + row, chunk) + line,
-                   reinterpret_cast<const void*>(source + 16 * chunk + line), source != 0, policy...);
+      for (int line = 0; line < kRowBytes / 128; ++line) {
+        copy_async(tile + offset(first_row + row, chunk) + line * kLineStride,
+                   reinterpret_cast<const void*>(source + 16 * chunk + 128 * line), source != 0, policy...);
       }
     }
   }
 };
 
+// Whether a worker has anything to do. Both loads start at once.
+__device__ __forceinline__ bool has_first_item(const Schedule& schedule, const WorkItem& first) {
+  return (schedule.header->fingerprint == schedule.fingerprint) & (first.request_index != kNone);
+}
+
+// Returns the origin of an item's keys. If the table is too short, every key counts as on a bad page, and the
+// item is cut down to one step: that makes its rows NaN, and its length may be absurd.
+__device__ __forceinline__ int64_t find_keys(const PageTable& table, WorkItem& item, int step) {
+  const int64_t origin = table.origin_of(item.request_index, item.request);
+  if (origin == PageTable::kTooShort) item.key_end = lesser(item.key_end, item.key_begin + step);
+  return origin;
+}
+
+// In place of a slot. kNone stands for a key beyond the end.
+inline constexpr int32_t kBadPage = -2;
+
 // One key's row, looked up a step before it is needed so that the table's latency is hidden.
 struct KeyLookup {
-  int64_t page = 0;
-  int32_t slot = kNone;  // kNone beyond the keys
+  int64_t page = kNone;
+  int32_t slot = kNone;
 
   KeyLookup() = default;
 
   __device__ KeyLookup(const PageTable& table, int64_t origin, int32_t key, int32_t key_end) {
     if (key >= key_end) return;
-    page = table.page_id(origin, key);
+    if (origin != PageTable::kTooShort) page = table.page_id(origin, key);
     slot = table.slot_of(origin, key);
   }
 
-  // A key on a page that does not exist sets `bad`, and has the slot kNone like one beyond the keys.
-  __device__ KeyPlace checked(const PageTable& table, bool& bad) const {
-    const bool exists = table.is_page(page);
-    bad |= slot != kNone && !exists;
-    return {static_cast<int32_t>(page), exists ? slot : kNone};
+  __device__ KeyPlace checked(const PageTable& table) const {
+    return {static_cast<int32_t>(page), slot == kNone || table.is_page(page) ? slot : kBadPage};
   }
 };
 
-// Null for a row to fill with zeros: a weight of 0 does not cancel NaN in memory that is not the request's.
+// A key on a bad page reads as this, which makes NaN of just the rows that see it. NaN in fp16 and in bf16.
+struct alignas(16) NanRow {
+  uint16_t bits[256];
+
+  constexpr NanRow() {
+    for (uint16_t& element : bits) element = 0x7fff;
+  }
+};
+static __device__ const NanRow kNanRow;
+
+// The next three give null for a row to fill with zeros.
 template <class T>
-__device__ const T* row_or_null(const KvArray& array, KeyPlace place, int head) {
-  return place.slot == kNone ? nullptr : array.at<T>(place, head);
+__device__ const void* key_row(const RunParams& params, KeyPlace place, int head) {
+  if (place.slot >= 0) return params.k.at<T>(place, head);
+  return place.slot == kBadPage ? &kNanRow : nullptr;
+}
+
+// A weight of 0 does not cancel NaN in memory that is not the request's.
+template <class T>
+__device__ const void* value_row(const RunParams& params, KeyPlace place, int head) {
+  return place.slot >= 0 ? params.v.at<T>(place, head) : nullptr;
+}
+
+template <class T>
+__device__ const T* query_row(const RunParams& params, const WorkItem& item, int row) {
+  const auto place = params.query_of(item.request.q_begin, item.head, item.row_begin + row);
+  return params.holds(item.request, place) ? params.q.at<T>(place.token, place.head) : nullptr;
 }
 
 // scores = Q K^T. `query(tile, step, fragment)` supplies 16 columns of a tile of Q.
-template <class T, int kDim, int kKeys, int kTiles, class Query>
+template <class Head, int kKeys, int kTiles, class Query>
 __device__ __forceinline__ void multiply_keys(Fragment<kKeys> (&scores)[kTiles], uint32_t k_tile,
                                               Query query) {
+  using T = Head::Element;
+  constexpr int kDim = Head::kDim;
   const uint32_t address = k_tile + Tile<kDim>::columns_first();
 #pragma unroll
-  for (auto& fragment : scores) fragment = {};
+  for (int tile = 0; tile < kTiles; ++tile) scores[tile] = {};
 #pragma unroll
   for (int step = 0; step < kDim / 16; ++step) {
     uint32_t q[kTiles][4];
@@ -99,29 +143,23 @@ __device__ __forceinline__ void multiply_keys(Fragment<kKeys> (&scores)[kTiles],
 }
 
 // sums += weights V
-template <class T, int kDim, int kKeys, int kTiles>
-__device__ __forceinline__ void multiply_values(OnlineSoftmax<kDim> (&rows)[kTiles],
-                                                const Fragment<kKeys> (&weights)[kTiles], uint32_t v_tile) {
+template <class Head, int kTiles, int kKeySteps>
+__device__ __forceinline__ void multiply_values(OnlineSoftmax<Head::kDimV> (&rows)[kTiles],
+                                                const uint32_t (&weights)[kTiles][kKeySteps][4],
+                                                uint32_t v_tile) {
+  using T = Head::Element;
+  constexpr int kDim = Head::kDimV;
   const uint32_t address = v_tile + Tile<kDim>::rows_first();
 #pragma unroll
-  for (int key = 0; key < kKeys; key += 16) {
-    uint32_t p[kTiles][4];
-#pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const float* pair = &weights[tile].values[key / 8 + i / 2][i % 2 * 2];
-        p[tile][i] = pack_pair_in_range<T>(pair[0], pair[1]);
-      }
-    }
+  for (int key = 0; key < 16 * kKeySteps; key += 16) {
 #pragma unroll
     for (int step = 0; step < kDim / 16; ++step) {
       uint32_t v[4];
       load_matrices_transposed(v, Tile<kDim>::advance(address, step) + key * Tile<kDim>::kRowBytes);
 #pragma unroll
       for (int tile = 0; tile < kTiles; ++tile) {
-        multiply_add<T>(rows[tile].sums.values[2 * step], p[tile], v[0], v[1]);
-        multiply_add<T>(rows[tile].sums.values[2 * step + 1], p[tile], v[2], v[3]);
+        multiply_add<T>(rows[tile].sums.values[2 * step], weights[tile][key / 16], v[0], v[1]);
+        multiply_add<T>(rows[tile].sums.values[2 * step + 1], weights[tile][key / 16], v[2], v[3]);
       }
     }
   }

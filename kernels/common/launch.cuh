@@ -24,12 +24,19 @@ inline void check_cuda(cudaError_t status, const char* action) {
   fail(ErrorKind::kRuntime, "CUDA failed while ", action, ": ", cudaGetErrorString(status));
 }
 
+// The successor may be scheduled once every CTA has called this or exited. Its own wait is unaffected.
+__device__ __forceinline__ void let_successor_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Returns once all earlier work in the stream is complete and visible. The successor may then be scheduled.
 __device__ __forceinline__ void wait_for_predecessor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
+  let_successor_start();
 }
 
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kWarpSize; }
@@ -41,6 +48,15 @@ __device__ __forceinline__ int lane_id_afresh() {
   __builtin_assume(lane >= 0 && lane < kWarpSize);
   return lane;
 }
+
+// For a value that all lanes share. It tells the compiler so, which can then keep it, and whatever depends on
+// it alone, in the warp's uniform registers.
+template <class T>
+__device__ __forceinline__ T uniform(T value) {
+  return __shfl_sync(kAllLanes, value, 0);
+}
+
+__device__ __forceinline__ int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
 struct LaunchShape {
   dim3 grid;

@@ -6,7 +6,7 @@ from numbers import Real
 from typing import Any, NamedTuple
 
 from kernrt._library import native
-from kernrt._op import OPS, Array, Fresh, Handle, call, dtype_name, is_array, like, shape_of
+from kernrt._op import OPS, Array, Fresh, Handle, call, dtype_name, is_array, shape_of
 
 _PLAN_UPDATE = OPS["plan_update"]
 _PLAN_RUN = OPS["plan_run"]
@@ -63,7 +63,7 @@ class Plan(Handle):
         if lse is None and return_lse:
             lse = Fresh(shape_of(q)[:-1], "float32")
         out, lse = call(
-            _PLAN_RUN, q, k, v, page_table, page_indptr, like(q) if out is None else out, lse,
+            _PLAN_RUN, q, k, v, page_table, page_indptr, _output_for(q, v) if out is None else out, lse,
             self._workspace, *self._identity,
         )  # fmt: skip
         return out if lse is None else (out, lse)
@@ -76,8 +76,9 @@ class Attention:
     Args:
         num_qo_heads: query heads on this shard, a multiple of `num_kv_heads`.
         num_kv_heads: key and value heads on this shard.
-        head_dim: 64, 128 or 256.
+        head_dim: of `q` and `k`: 64, 128 or 256, or 192 with a `head_dim_v` of 128.
         dtype: float16 or bfloat16, and on the CPU float32; a name, or any framework's dtype.
+        head_dim_v: of `v` and the output; by default `head_dim`.
         causal: a query sees the keys up to its own. The last query is aligned with the last key.
         sm_scale: multiplies the scores; by default `head_dim ** -0.5`.
         layout: "NHD" or "HND", the order of the token and head axes of `k` and `v`.
@@ -87,6 +88,7 @@ class Attention:
     num_kv_heads: int
     head_dim: int
     dtype: Any
+    head_dim_v: int | None = None
     causal: bool = False
     sm_scale: float | None = None
     layout: str = "NHD"
@@ -101,7 +103,10 @@ class Attention:
             raise ValueError(f"Attention: layout is {self.layout!r}, expected 'NHD' or 'HND'")
         if is_array(self.causal) or self.causal not in (False, True):
             raise TypeError(f"Attention: causal is {self.causal!r}, expected a bool")
-        sizes = {name: self._integer(name) for name in ("num_qo_heads", "num_kv_heads", "head_dim")}
+        names = ["num_qo_heads", "num_kv_heads", "head_dim"] + ["head_dim_v"] * (self.head_dim_v is not None)
+        sizes = {name: self._integer(name) for name in names}
+        if sizes.get("head_dim_v") == 0:  # the native default
+            raise ValueError("Attention: head_dim_v is 0, expected a positive size or None")
         for name, size in sizes.items():
             object.__setattr__(self, name, size)
         options = {
@@ -205,6 +210,10 @@ def _bound(name: str, bound: Any) -> Any:
     return bound
 
 
+def _output_for(q: Array, v: Array) -> Fresh:
+    return Fresh(shape_of(q)[:-1] + shape_of(v)[-1:], getattr(q, "dtype", None))
+
+
 def _scale(op: str, sm_scale: float | None) -> float:
     """The native calls take 0 for the default."""
     if sm_scale is None:
@@ -236,5 +245,7 @@ def attention(
     if lse is None and return_lse:
         lse = Fresh(shape_of(q)[:-1], "float32")
     scale = _scale("attention", sm_scale)
-    out, lse = call(_ATTENTION, q, k, v, like(q) if out is None else out, lse, causal, scale, layout)
+    out, lse = call(
+        _ATTENTION, q, k, v, _output_for(q, v) if out is None else out, lse, causal, scale, layout
+    )
     return out if lse is None else (out, lse)

@@ -1,0 +1,62 @@
+// Plans the short list.
+#pragma once
+
+#include "kernels/attention/cutter.h"
+#include "kernels/attention/params.h"
+
+namespace kernrt::attention {
+
+struct EvenCuts {
+  int64_t share;
+
+  KERNRT_HD int64_t start(int32_t worker) const { return worker * share; }
+  KERNRT_HD int32_t taker_at(int64_t point) const { return static_cast<int32_t>(divide(point, share)); }
+};
+
+// Cuts the `count` requests in schedule.short_spans, of `cost` steps in all, evenly among the first
+// `workers`.
+template <class Team>
+KERNRT_HD void plan_short_list(const PlanParams& params, Team& team, int32_t count, int64_t cost,
+                               int32_t workers) {
+  const Schedule& schedule = params.schedule;
+  const int32_t launched = params.config.short_workers;
+  const int64_t share = greater<int64_t>(params.config.min_share, divide(cost + workers - 1, workers));
+  const Cutter<EvenCuts> cutter{schedule.short_spans, count, params.config.short_step, share / 32, {share}};
+
+  // Item `launched + position` is a request's first piece, for the worker that comes from an earlier request.
+  team.for_each(launched + count, [&](int32_t index) {
+    const int32_t position = index < launched ? cutter.first_position(index) : index - launched;
+    WorkItem item = idle_item();
+    MergeJob merge{};
+    if (position != kNone) {
+      const int32_t worker = index < launched ? index : cutter.first_taker(position);
+      item.request_index = cutter.spans[position].request_index;
+      item.request = schedule.requests[item.request_index];
+      item.key_end = item.request.kv_len;
+      merge = cutter.cut(item, item.request.q_len * params.shape.group(), position, worker);
+      if (cutter.begins_by(position + 1, worker)) item.next = launched + position + 1;
+    }
+    schedule.short_items[index] = item;
+    if (index < launched) schedule.short_merges[index] = merge;
+  });
+}
+
+// Gives each request a cluster. Its workers are all idle or all busy, if only with no keys.
+template <class Team>
+KERNRT_HD void plan_clusters(const PlanParams& params, Team& team) {
+  const int32_t cluster = params.config.cluster, step = params.config.short_step;
+  team.for_each(params.config.short_workers, [&](int32_t worker) {
+    const int32_t index = worker / cluster, part = worker % cluster;
+    WorkItem item = idle_item();
+    if (index < params.batch) item.request = params.schedule.requests[index];
+    const int32_t keys = item.request.kv_len, share = ceil_div(ceil_div(keys, step), cluster) * step;
+    if (item.request.q_len > 0 && keys != kNone) {
+      item.request_index = index;
+      item.key_begin = lesser(part * share, keys);
+      item.key_end = lesser((part + 1) * share, keys);
+    }
+    params.schedule.short_items[worker] = item;
+  });
+}
+
+}  // namespace kernrt::attention

@@ -1,0 +1,133 @@
+// Hopper's asynchronous machinery, through CuTe: barriers in shared memory, tensor copies and WGMMA.
+// Only code that is compiled for sm_90a may call these.
+#pragma once
+
+#include <cuda.h>
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cute/arch/mma_sm90_desc.hpp>
+#include <cute/arch/mma_sm90_gmma.hpp>
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+#include <utility>
+
+#include "kernels/common/dtype.h"
+#include "kernels/common/launch.cuh"
+
+namespace kernrt::hopper {
+
+inline constexpr int kWarpgroupSize = 4 * kWarpSize;
+
+using Barrier = cutlass::arch::ClusterTransactionBarrier;
+
+// Holds a barrier's present phase open until this thread's cp.async copies so far have landed.
+__device__ __forceinline__ void hold_for_copies(Barrier& barrier) {
+  cutlass::arch::cpasync_barrier_arrive(reinterpret_cast<uint64_t*>(&barrier));
+}
+
+// Between ordinary or cp.async writes to shared memory and WGMMA's reads of it.
+__device__ __forceinline__ void fence_for_wgmma() { cutlass::arch::fence_view_async_shared(); }
+
+// Buffers that producer warps fill and consumer warps drain, in a ring. `turn` counts a side's uses from 0.
+template <int kStages>
+struct Ring {
+  Barrier filled[kStages], drained[kStages];
+
+  __device__ void init(int producer_warps, int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      filled[stage].init(producer_warps);
+      drained[stage].init(consumer_warps);
+    }
+  }
+
+  __device__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
+
+  __device__ void wait_drained(uint32_t turn) { drained[stage(turn)].wait(turn / kStages % 2 ^ 1); }
+  __device__ void wait_filled(uint32_t turn) { filled[stage(turn)].wait(turn / kStages % 2); }
+
+  // Each is called by a whole warp, and counts once.
+  __device__ void mark_filled(uint32_t turn) { arrive(filled[stage(turn)]); }
+  __device__ void mark_drained(uint32_t turn) { arrive(drained[stage(turn)]); }
+
+ private:
+  __device__ static void arrive(Barrier& barrier) {
+    __syncwarp();
+    if (cute::elect_one_sync()) barrier.arrive();
+  }
+};
+
+// Starts the copy of one box of `bytes`, and holds the barrier open until it has landed.
+__device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, const int32_t (&at)[5],
+                                         uint32_t bytes, Barrier& barrier) {
+  barrier.expect_transaction(bytes);
+  cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
+                               static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), target, at[0],
+                               at[1], at[2], at[3], at[4]);
+}
+
+// An operand in shared memory, made of swizzled blocks of 8 rows by 128 bytes.
+class SharedMatrix {
+ public:
+  // The next 8 rows lie `group_bytes` on, and the next 128 bytes of a row `line_bytes` on.
+  __device__ SharedMatrix(uint32_t address, uint32_t group_bytes, uint32_t line_bytes) {
+    cute::GmmaDescriptor descriptor;
+    descriptor.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
+    descriptor.bitfield.stride_byte_offset_ = group_bytes / 16;
+    descriptor.bitfield.leading_byte_offset_ = line_bytes / 16;
+    low_ = uniform(descriptor.reg32_[0] + address / 16 % (1 << 14));
+    high_ = descriptor.reg32_[1];
+  }
+
+  __device__ uint64_t at(uint32_t offset) const { return uint64_t{high_} << 32 | (low_ + offset / 16); }
+
+ private:
+  uint32_t low_, high_;
+};
+
+using Major = cute::SM90::GMMA::Major;
+
+// CuTe's atoms for 64 x kColumns x 16, with A from shared memory (SS) or from registers (RS).
+template <class T, int kColumns, Major kMajorOfB>
+struct Atoms;
+
+#define KERNRT_WGMMA_ATOMS(T, types, columns)                                                \
+  template <Major kMajorOfB>                                                                 \
+  struct Atoms<T, columns, kMajorOfB> {                                                      \
+    using SS = cute::SM90::GMMA::MMA_64x##columns##x16_F32##types##_SS<Major::K, kMajorOfB>; \
+    using RS = cute::SM90::GMMA::MMA_64x##columns##x16_F32##types##_RS<Major::K, kMajorOfB>; \
+  };
+#define KERNRT_WGMMA_WIDTH(columns) \
+  KERNRT_WGMMA_ATOMS(Half, F16F16, columns) KERNRT_WGMMA_ATOMS(BFloat16, BF16BF16, columns)
+KERNRT_WGMMA_WIDTH(64)
+KERNRT_WGMMA_WIDTH(80)
+KERNRT_WGMMA_WIDTH(128)
+KERNRT_WGMMA_WIDTH(176)
+KERNRT_WGMMA_WIDTH(192)
+KERNRT_WGMMA_WIDTH(256)
+#undef KERNRT_WGMMA_WIDTH
+#undef KERNRT_WGMMA_ATOMS
+
+// Starts sum = a * b, or sum += a * b. `a` is a descriptor or four registers. Each warp's 16 rows lie as in
+// tensor_core.cuh.
+template <class T, Major kMajorOfB, int kGroups, class A>
+__device__ __forceinline__ void start_product(float (&sum)[kGroups][4], const A& a, uint64_t b, bool adds) {
+  using Atom = Atoms<T, 8 * kGroups, kMajorOfB>;
+  const auto scale = adds ? cute::SM90::GMMA::ScaleOut::One : cute::SM90::GMMA::ScaleOut::Zero;
+  [&]<int... kAt>(std::integer_sequence<int, kAt...>) {
+    if constexpr (std::is_array_v<A>) {
+      Atom::RS::fma(a[0], a[1], a[2], a[3], b, sum[kAt / 4][kAt % 4]..., scale);
+    } else {
+      Atom::SS::fma(a, b, sum[kAt / 4][kAt % 4]..., scale);
+    }
+  }(std::make_integer_sequence<int, 4 * kGroups>{});
+}
+
+// Keeps the compiler from moving uses of a WGMMA's registers across the waits, which it cannot see through.
+template <class Register, int kGroups>
+__device__ __forceinline__ void pin(Register (&registers)[kGroups][4]) {
+#pragma unroll
+  for (int at = 0; at < 4 * kGroups; ++at) cute::warpgroup_fence_operand(registers[at / 4][at % 4]);
+}
+
+}  // namespace kernrt::hopper
