@@ -85,9 +85,9 @@ typedef struct {
   const DLTensor* q;
   /* [keys, num_kv_heads, head_dim], or for HND [num_kv_heads, keys, head_dim] */
   const DLTensor* k;
-  /* like k */
+  /* like k, with a last axis of head_dim_v */
   const DLTensor* v;
-  /* like q; written */
+  /* like q, with the last axis of v; written */
   const DLTensor* out;
   /* float32 [tokens, num_qo_heads]: the natural log-sum-exp of the scores; written; may be NULL */
   const DLTensor* lse;
@@ -114,7 +114,7 @@ typedef struct {
   int64_t num_qo_heads;
   /* at least 1; default 0 */
   int64_t num_kv_heads;
-  /* 64, 128 or 256; default 0 */
+  /* of q and k: 64, 128 or 256, or 192 with a head_dim_v of 128; default 0 */
   int64_t head_dim;
   /* float16 or bfloat16; on the CPU also float32; default "bfloat16" */
   const char* dtype;
@@ -124,6 +124,8 @@ typedef struct {
   double sm_scale;
   /* NHD or HND: the order of the token and head axes of k and v; default "NHD" */
   const char* layout;
+  /* of v and the output; 0 for head_dim; default 0 */
+  int64_t head_dim_v;
 } KernrtAttentionConfig;
 void kernrt_attention_config_defaults(void* fields, size_t struct_size);
 static inline void kernrt_attention_config_init(KernrtAttentionConfig* fields) {
@@ -178,13 +180,13 @@ typedef struct {
   /* [pages, page_size, num_kv_heads, head_dim], or with no page_table [keys, num_kv_heads, head_dim] in
    * request order; the layout HND puts the head axis before the one of tokens */
   const DLTensor* k;
-  /* like k */
+  /* like k, with a last axis of head_dim_v */
   const DLTensor* v;
   /* int32 or int64 [batch, max_pages], or [entries] with page_indptr; may be NULL */
   const DLTensor* page_table;
   /* int32 or int64 [batch + 1]; may be NULL */
   const DLTensor* page_indptr;
-  /* like q; written */
+  /* like q, with the last axis of v; written */
   const DLTensor* out;
   /* float32 [tokens, num_qo_heads]: the natural log-sum-exp of the scores; written; may be NULL */
   const DLTensor* lse;
