@@ -85,7 +85,7 @@ PageTable page_table_of(const AttentionTensors& tensors, const KvAxes& axes) {
   if (!ids) {
     require(!indptr, "page_indptr is given without page_table");
     const int32_t keys = bounded("the number of keys in k", k.size(axes.slot), 0, INT32_MAX);
-    return {.form = PageTable::Form::kPacked, .extent = keys, .pages = 1};
+    return {.form = PageTable::Form::kPacked, .extent = keys, .pages = 1, .page_size = Divisor(INT32_MAX)};
   }
   PageTable table{.ids = ids.indices(),
                   .indptr = indptr.indices(),

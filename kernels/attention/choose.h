@@ -160,7 +160,7 @@ inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Override
     return;
   constexpr float kSmFlopsPerNs = 5000;
   config.overlap = {.long_step_ns = kLongRows * config.long_step * shape.key_bytes() / kSmFlopsPerNs,
-                    .sm_bytes_per_ns = overrides.sm_bytes_per_ns > 0 ? overrides.sm_bytes_per_ns : 40.f,
+                    .sm_bytes_per_ns = overrides.sm_bytes_per_ns > 0 ? overrides.sm_bytes_per_ns : 80.f,
                     .gpu_bytes_per_ns = 3100,
                     .short_ctas_per_sm = 2};
 }

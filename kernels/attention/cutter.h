@@ -39,6 +39,7 @@ struct Cutter {
   const Span* spans;
   int32_t count;
   int32_t step;  // keys
+  int32_t item_cost;
   // A cut within this many steps of a tile's edge moves to the edge: a sliver would cost more than it
   // balances.
   int64_t slack;
@@ -63,7 +64,7 @@ struct Cutter {
   KERNRT_HD MergeJob cut(WorkItem& item, int32_t rows, int32_t position, int32_t taker) const {
     const int32_t first = first_taker(position), last = cuts.taker_at(last_point(position));
     auto key_at = [&](int32_t at) {
-      return static_cast<int32_t>(cuts.start(at) - spans[position].start - kItemCost) * step;
+      return static_cast<int32_t>(cuts.start(at) - first_step(position)) * step;
     };
     if (taker != first) item.key_begin = key_at(taker);
     if (taker != last) item.key_end = key_at(taker + 1);
@@ -81,13 +82,16 @@ struct Cutter {
             .shares = last - first};
   }
 
+  KERNRT_HD int64_t first_step(int32_t position) const {
+    return spans[position].start + (position + 1) * item_cost;
+  }
+
   // The takers at these two points, and those between, share the tile.
   KERNRT_HD int64_t first_point(int32_t position) const {
-    return spans[position].start + kItemCost + lesser<int64_t>(slack, spans[position].steps - 1);
+    return first_step(position) + lesser<int64_t>(slack, spans[position].steps - 1);
   }
   KERNRT_HD int64_t last_point(int32_t position) const {
-    return greater(first_point(position),
-                   spans[position].start + kItemCost + spans[position].steps - 1 - slack);
+    return greater(first_point(position), first_step(position) + spans[position].steps - 1 - slack);
   }
 };
 

@@ -52,7 +52,7 @@ KERNRT_HD int64_t measure_long_list(const PlanParams& params, Team& team, int32_
         span.request_index =
             first_where(params.batch, [&](int32_t at) { return schedule.first_tasks[at] > task; }) - 1;
         span.steps = steps_for(whole_task(params, task, span.request_index).key_end, params.config.long_step);
-        return int64_t{kItemCost + span.steps};
+        return int64_t{span.steps};
       },
       [&](int32_t task, int64_t before) {
         schedule.long_spans[task] = {before, span.request_index, span.steps};
@@ -108,6 +108,7 @@ class LongList {
         schedule_.long_spans + dealt_,
         tasks_ - dealt_,
         params_.config.long_step,
+        kItemCost,
         slack,
         {schedule_.takers, total.takers, dealt_ < tasks_ ? schedule_.long_spans[dealt_].start : 0}};
     team.for_each(total.takers + tasks_, [&](int32_t index) {

@@ -23,7 +23,7 @@ struct Storage {
   alignas(128) char v[kKeys * Head::ValueTile::kRowBytes];
   // Here, to spare the mainloop their registers.
   WorkItem item;
-  int64_t origin;
+  KeyFinder finder;
 };
 
 template <class Head>
@@ -34,8 +34,8 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
   const WorkItem& item = storage.item;
   const int first_row = warp * S::kWarpRows, first_key = warp * S::kWarpKeys;
   auto look_up = [&](int key) {
-    return KeyLookup(params.table, storage.origin, key + first_key + lane_id_afresh() % S::kWarpKeys,
-                     item.key_end);
+    return storage.finder.look_up(params.table, key + first_key + lane_id_afresh() % S::kWarpKeys,
+                                  item.key_end);
   };
   auto gather_keys = [&](KeyPlace place) {
     KeyTile::template gather<S::kWarpKeys>(shared_address(storage.k), first_key,
@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, Head::kDim <
     __syncthreads();
     if (threadIdx.x == 0) {
       WorkItem item = params.schedule.long_items[index];
-      storage.origin = find_keys(params.table, item, Storage<Head>::kKeys);
+      storage.finder = KeyFinder(params.table, item, Storage<Head>::kKeys);
       storage.item = item;
     }
     __syncthreads();

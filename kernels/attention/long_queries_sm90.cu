@@ -19,7 +19,7 @@ using namespace hopper;
 constexpr int kThreads = (kProducerWarps + kConsumerWarps) * kWarpSize;
 
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
 
 template <class Storage>
 class Consumer {
@@ -87,19 +87,20 @@ class Consumer {
     if (warp_ / 4 == 0) wait_for_turn();  // takes the other's last pass, to leave the barrier clear
   }
 
-  __device__ const WorkItem& item(uint32_t turn) const { return storage_.items[turn % Storage::kItemSlots]; }
+  __device__ const WorkItem& item(uint32_t turn) const {
+    return storage_.items[turn % Storage::kItemSlots][0];
+  }
 
   __device__ void wait_for_turn() const { cutlass::arch::NamedBarrier::sync(2 * kWarpgroupSize, warp_ / 4); }
   __device__ void pass_turn() const {
     cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupSize, 1 - warp_ / 4);
   }
 
-  __device__ uint32_t q_address() const {
-    return shared_address(storage_.q[storage_.q_ring.stage(item_turn_)]);
-  }
+  __device__ Storage::QTurn q_turn() const { return Storage::QTurn::after(item_turn_); }
+  __device__ uint32_t q_address() const { return shared_address(storage_.q[q_turn().stage()]); }
 
   __device__ __forceinline__ void open_item() {
-    storage_.q_ring.wait_filled(item_turn_);
+    storage_.q_ring.wait_filled(q_turn());
     const WorkItem& opened = item(item_turn_);
     key_ = uniform(opened.key_begin);
     key_end_ = uniform(opened.key_end);
@@ -111,18 +112,17 @@ class Consumer {
 #pragma unroll
       for (int step = 0; step < Head::kDim / 16; ++step)
         load_matrices(queries_[step], Head::KeyTile::advance(address, step));
-      storage_.q_ring.mark_drained(item_turn_);
+      storage_.q_ring.mark_drained(q_turn());
     } else {
       fence_for_wgmma();
     }
-    storage_.k_ring.wait_filled(block_turn_);
+    storage_.k_ring.wait_filled(k_turn_);
   }
 
   __device__ __forceinline__ void start_scores() {
     constexpr int kGroupBytes = 8 * Head::KeyTile::kRowBytes;
     const SharedMatrix q(q_address() + warp_ / 4 * 8 * kGroupBytes, kGroupBytes, kLineStride);
-    const SharedMatrix k(shared_address(storage_.k[storage_.k_ring.stage(block_turn_)]), kGroupBytes,
-                         kLineStride);
+    const SharedMatrix k(shared_address(storage_.k[k_turn_.stage()]), kGroupBytes, kLineStride);
     if (key_ + kKeys > boxed_end_) fence_for_wgmma();
     wait_for_turn();
     cute::warpgroup_arrive();
@@ -141,9 +141,8 @@ class Consumer {
   // For the block before the one whose scores are next.
   __device__ __forceinline__ void start_values() {
     constexpr int kGroupBytes = 8 * Head::ValueTile::kRowBytes;
-    const SharedMatrix v(shared_address(storage_.v[storage_.v_ring.stage(block_turn_ - 1)]), kGroupBytes,
-                         kLineStride);
-    storage_.v_ring.wait_filled(block_turn_ - 1);
+    const SharedMatrix v(shared_address(storage_.v[v_turn_.stage()]), kGroupBytes, kLineStride);
+    storage_.v_ring.wait_filled(v_turn_);
     if (values_gathered_) fence_for_wgmma();
     pin(rows_.sums.values);
     pin(weights_);
@@ -166,27 +165,29 @@ class Consumer {
   // Returns whether the sums must be rescaled before the weights join them.
   __device__ __forceinline__ bool weigh_scores() {
     pin(scores_.values);
-    storage_.k_ring.mark_drained(block_turn_++);
+    storage_.k_ring.mark_drained(k_turn_);
+    k_turn_ = k_turn_.next();
     const int first_key = key_;
     key_ += kKeys;
     values_gathered_ = key_ > boxed_end_;
-    if (!Storage::kQueriesInRegisters && key_ >= key_end_) storage_.q_ring.mark_drained(item_turn_);
+    if (!Storage::kQueriesInRegisters && key_ >= key_end_) storage_.q_ring.mark_drained(q_turn());
     if (key_ > unmasked_end_) mask_long_rows(params_, item(item_turn_), 16 * warp_, first_key, scores_);
     return rows_.weigh(scores_, params_.scale_log2);
   }
 
   __device__ void wait_for_next_keys() {
-    if (key_ < key_end_) storage_.k_ring.wait_filled(block_turn_);
+    if (key_ < key_end_) storage_.k_ring.wait_filled(k_turn_);
   }
 
   __device__ __forceinline__ void end_step() {
     // Here rather than when K is needed: its branch keeps the assembler from moving the next line ahead of
     // the exponentials, which should run under the product.
-    wait_for_next_keys();
+    if (!(Storage::kFlags & 1) || !(rows_.mass[0] + rows_.mass[1] < 0.f)) wait_for_next_keys();
     cute::warpgroup_wait<0>();
     pin(rows_.sums.values);
     pin(weights_);
-    storage_.v_ring.mark_drained(block_turn_ - 2);
+    storage_.v_ring.mark_drained(v_turn_);
+    v_turn_ = v_turn_.next();
     pack_weights<T>(weights_, scores_);
   }
 
@@ -194,7 +195,8 @@ class Consumer {
   Storage& storage_;
   const bool all_gathered_;
   const int warp_;
-  uint32_t item_turn_ = 0, block_turn_ = 0;
+  uint32_t item_turn_ = 0;
+  Storage::BlockTurn k_turn_, v_turn_;
   int key_, key_end_, unmasked_end_, boxed_end_;
   bool values_gathered_;
   uint32_t queries_[Head::kDim / 16][4];
@@ -212,9 +214,9 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& storage = *reinterpret_cast<Storage*>(shared);
   const int warp = warp_id();
   if (threadIdx.x == 0) {
-    storage.q_ring.init(kProducerWarps, kConsumerWarps);
-    storage.k_ring.init(kProducerWarps, kConsumerWarps);
-    storage.v_ring.init(kProducerWarps, kConsumerWarps);
+    storage.q_ring.init(kLoaderWarps, kConsumerWarps);
+    storage.k_ring.init(kLoaderWarps, kConsumerWarps);
+    storage.v_ring.init(kLoaderWarps, kConsumerWarps);
     fence_for_wgmma();
     if (maps.box_rows > 0) {
       cute::prefetch_tma_descriptor(&maps.k);
@@ -232,7 +234,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < kProducerWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    HopperLoader<Storage>(params, maps, storage, warp).run(blockIdx.x);
+    if (warp < kLoaderWarps) {
+      HopperLoader<Storage, true>(params, maps, storage, warp).run(blockIdx.x);
+    } else {
+      HopperLoader<Storage, false>(params, maps, storage, warp - kLoaderWarps).run(blockIdx.x);
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer<Storage>::run(params, storage, maps.box_rows == 0, warp - kProducerWarps);
@@ -295,9 +301,18 @@ void launch_long_sm90(const RunParams& params, const Stream& stream) {
             HopperStorage<Head, hopper_keys(Head::kDim, 8), Head::kDim == 64 ? 4 : 2, Head::kDim == 64>>();
       if (params.config.variant & 16)
         return go.template
-        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, true>>();
+        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, false>>();
+      if (params.config.variant & 64)
+        return go.template
+        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, true, 1>>();
+      if (params.config.variant & 32)
+        return go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim), 2, true>>();
     }
-    go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 2, false>>();
+    go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim),
+                                         Head::kDim == 64    ? 4
+                                         : Head::kDim == 128 ? 3
+                                                             : 2,
+                                         Head::kDim <= 128>>();
   });
 }
 

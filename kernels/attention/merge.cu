@@ -5,6 +5,7 @@
 // alone.
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
+#include "kernels/common/async_copy.cuh"
 
 namespace kernrt::attention {
 namespace {
@@ -14,21 +15,19 @@ constexpr int kLoadsInFlight = 4;
 // A long tile has 8 times the rows of a short one.
 constexpr int kCtasPerLongJob = 8;
 
-// Only the wait promises that L1 holds nothing stale.
-template <class Record>
-__device__ Record load_from_l2(const Record* source) {
-  int4 words[sizeof(Record) / sizeof(int4)];
-#pragma unroll
-  for (size_t i = 0; i < std::size(words); ++i) words[i] = __ldcg(reinterpret_cast<const int4*>(source) + i);
-  Record record;
-  memcpy(&record, words, sizeof record);
-  return record;
+// One for each four rows, which is a pass of a CTA. Where there are long requests, short ones are mostly
+// decodes.
+KERNRT_HD int ctas_per_short_job(const RunParams& params) {
+  const Shape& shape = params.shape;
+  return ceil_div(launches_long(shape, params.config) ? shape.group() : greater(1, shape.max_request_rows()),
+                  4);
 }
 
 KERNRT_HD int short_ctas(const RunParams& params) {
   const Config& config = params.config;
   return merges_short(params.shape, config)
-             ? config.short_workers * (params.shape.kv_heads / config.heads_per_cta)
+             ? config.short_workers * (params.shape.kv_heads / config.heads_per_cta) *
+                   ctas_per_short_job(params)
              : 0;
 }
 
@@ -38,21 +37,19 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
   const int dim = params.shape.head_dim_v, head_blocks = params.shape.kv_heads / params.config.heads_per_cta;
   const int long_index = static_cast<int>(blockIdx.x) - short_ctas(params);
   const bool is_long = long_index >= 0;
+  const int job_ctas = is_long ? kCtasPerLongJob : ctas_per_short_job(params),
+            cta = is_long ? long_index : blockIdx.x / head_blocks;
   const int heads = is_long ? 1 : params.config.heads_per_cta,
             first_head = is_long ? 0 : blockIdx.x % head_blocks * heads;
 
   // The schedule may be read before the wait. The predecessor is one of this run's mainloops, and the first
   // of those lets its successor start only after its own wait, and so after the planner has finished.
   const Header header = load_from_l2(schedule.header);
-  MergeJob job = load_from_l2(is_long ? &schedule.long_merges[long_index / kCtasPerLongJob]
-                                      : &schedule.short_merges[blockIdx.x / head_blocks]);
-  if (header.fingerprint != schedule.fingerprint ||
-      (is_long && long_index / kCtasPerLongJob >= header.long_merges))
+  MergeJob job = load_from_l2((is_long ? schedule.long_merges : schedule.short_merges) + cta / job_ctas);
+  if (header.fingerprint != schedule.fingerprint || (is_long && cta / job_ctas >= header.long_merges))
     job = {};
-  if (is_long) {
-    job.share = job.share * kCtasPerLongJob + long_index % kCtasPerLongJob;
-    job.shares *= kCtasPerLongJob;
-  }
+  job.share = job.share * job_ctas + cta % job_ctas;
+  job.shares *= job_ctas;
   const Partials& partials = is_long ? params.scratch.long_partials : params.scratch.short_partials;
   const int row_quads = dim / 4, share = ceil_div(heads * job.rows * row_quads, greater(1, job.shares));
   const int end = lesser((job.share + 1) * share, heads * job.rows * row_quads);

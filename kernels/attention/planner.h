@@ -11,11 +11,11 @@ namespace kernrt::attention {
 
 // Sums over requests.
 struct Totals {
-  int64_t keys, short_cost, long_tasks;
+  int64_t keys, short_steps, long_tasks;
   int32_t short_requests, refused;
 
   KERNRT_HD Totals operator+(const Totals& other) const {
-    return {keys + other.keys, short_cost + other.short_cost, long_tasks + other.long_tasks,
+    return {keys + other.keys, short_steps + other.short_steps, long_tasks + other.long_tasks,
             short_requests + other.short_requests, refused + other.refused};
   }
 };
@@ -45,9 +45,9 @@ KERNRT_HD ReadRequest read_request(const PlanParams& params, int32_t index) {
   const Request request{q_begin, q_end - q_begin, refused ? kNone : static_cast<int32_t>(kv_len)};
   const int32_t tiles = long_tiles(params, request);
   const bool is_short = !refused && request.q_len > 0 && tiles == 0;
-  const int32_t short_cost = is_short ? kItemCost + steps_for(request.kv_len, params.config.short_step) : 0;
+  const int32_t short_steps = is_short ? steps_for(request.kv_len, params.config.short_step) : 0;
   return {request,
-          {clamped<int64_t>(kv_len, 0, INT32_MAX), short_cost, int64_t{tiles} * shape.kv_heads, is_short,
+          {clamped<int64_t>(kv_len, 0, INT32_MAX), short_steps, int64_t{tiles} * shape.kv_heads, is_short,
            refused}};
 }
 
@@ -67,7 +67,8 @@ KERNRT_HD Division divide_sms(const Shape& shape, const Config& config, int64_t 
   const float bytes = static_cast<float>(short_cost) * config.short_step * shape.kv_heads * shape.key_bytes();
   const float long_ns = static_cast<float>(long_cost) * rates.long_step_ns,
               short_ns = bytes / rates.sm_bytes_per_ns;
-  const auto workers = static_cast<int32_t>(config.short_workers * short_ns / (short_ns + long_ns)) + 1;
+  const int32_t workers = lesser(
+      config.short_workers, static_cast<int32_t>(config.short_workers * short_ns / (short_ns + long_ns)) + 1);
   const int32_t head_blocks = shape.kv_heads / config.heads_per_cta;
   const int32_t short_sms = ceil_div(workers * head_blocks, rates.short_ctas_per_sm);
   if (short_sms >= config.long_workers) return in_turn;
@@ -87,8 +88,8 @@ KERNRT_HD void plan(const PlanParams& params, Team& team) {
         schedule.requests[index] = read.request;
         schedule.first_tasks[index] = static_cast<int32_t>(lesser<int64_t>(before.long_tasks, INT32_MAX));
         if (read.totals.short_requests == 0) return;
-        const auto steps = static_cast<int32_t>(read.totals.short_cost) - kItemCost;
-        schedule.short_spans[before.short_requests] = {before.short_cost, index, steps};
+        const auto steps = static_cast<int32_t>(read.totals.short_steps);
+        schedule.short_spans[before.short_requests] = {before.short_steps, index, steps};
       });
 
   Header header{.fingerprint = schedule.fingerprint, .batch = params.batch, .refused = totals.refused};
@@ -97,14 +98,15 @@ KERNRT_HD void plan(const PlanParams& params, Team& team) {
     // Only a malformed indptr, whose requests overlap, overflows the list. Its long rows stay unwritten.
     const auto tasks =
         static_cast<int32_t>(totals.long_tasks <= schedule.long_capacity ? totals.long_tasks : 0);
-    const int64_t cost = measure_long_list(params, team, tasks);
-    division = divide_sms(params.shape, params.config, totals.short_cost, cost);
+    const int64_t cost = measure_long_list(params, team, tasks) + int64_t{tasks} * kItemCost;
+    division =
+        divide_sms(params.shape, params.config, totals.short_steps + totals.short_requests * kItemCost, cost);
     header.long_merges = LongList(params, tasks, cost, division.long_workers).plan(team);
   }
   if (params.config.cluster > 0) {
     plan_clusters(params, team);
   } else {
-    plan_short_list(params, team, totals.short_requests, totals.short_cost, division.short_workers);
+    plan_short_list(params, team, totals.short_requests, totals.short_steps, division.short_workers);
   }
 
   team.for_each(1, [&](int32_t) {

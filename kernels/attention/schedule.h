@@ -47,7 +47,7 @@ struct alignas(16) MergeJob {
 
 // The planner's own notes: where a tile lies on the line of all steps, and where a worker's cut of it begins.
 struct alignas(16) Span {
-  int64_t start;
+  int64_t start;  // the steps of all tiles before it
   int32_t request_index, steps;
 };
 

@@ -7,21 +7,39 @@
 namespace kernrt::attention {
 
 struct EvenCuts {
-  int64_t share;
+  int64_t cost;
+  int32_t workers;
 
-  KERNRT_HD int64_t start(int32_t worker) const { return worker * share; }
-  KERNRT_HD int32_t taker_at(int64_t point) const { return static_cast<int32_t>(divide(point, share)); }
+  KERNRT_HD int64_t start(int32_t worker) const { return divide(worker * cost, workers); }
+  KERNRT_HD int32_t taker_at(int64_t point) const {
+    return static_cast<int32_t>(divide((point + 1) * workers - 1, cost));
+  }
 };
 
-// Cuts the `count` requests in schedule.short_spans, of `cost` steps in all, evenly among the first
-// `workers`.
+// Memory is saturated with a few workers idle. So prefer a number that needs no cut, or the same cuts in each
+// request, when the requests are equally long.
+KERNRT_HD int32_t aligned_workers(int32_t requests, int32_t workers) {
+  if (requests == 0) return workers;
+  const int32_t aligned =
+      requests >= workers ? ceil_div(requests, ceil_div(requests, workers)) : workers / requests * requests;
+  return 8 * aligned >= 7 * workers ? aligned : workers;
+}
+
+// Cuts the `count` requests in schedule.short_spans, of `steps` in all, evenly among at most `workers`.
 template <class Team>
-KERNRT_HD void plan_short_list(const PlanParams& params, Team& team, int32_t count, int64_t cost,
+KERNRT_HD void plan_short_list(const PlanParams& params, Team& team, int32_t count, int64_t steps,
                                int32_t workers) {
   const Schedule& schedule = params.schedule;
   const int32_t launched = params.config.short_workers;
-  const int64_t share = greater<int64_t>(params.config.min_share, divide(cost + workers - 1, workers));
-  const Cutter<EvenCuts> cutter{schedule.short_spans, count, params.config.short_step, share / 32, {share}};
+  // The division of the SMs leaves no worker to spare.
+  if (workers == launched && !(params.config.variant & 1)) workers = aligned_workers(count, workers);
+  // With few requests, every worker starts about one item.
+  const int32_t item_cost = count < workers ? 0 : kItemCost;
+  const int64_t cost = steps + count * item_cost;
+  workers = static_cast<int32_t>(clamped<int64_t>(divide(cost, params.config.min_share), 1, workers));
+  const Cutter<EvenCuts> cutter{schedule.short_spans,       count,
+                                params.config.short_step,   item_cost,
+                                divide(cost, 32 * workers), {cost, workers}};
 
   // Item `launched + position` is a request's first piece, for the worker that comes from an earlier request.
   team.for_each(launched + count, [&](int32_t index) {

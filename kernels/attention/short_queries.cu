@@ -16,7 +16,7 @@
 namespace kernrt::attention {
 namespace {
 
-constexpr int kStages = 3;
+constexpr int kStages = 3, kItemSlots = kStages + 1;
 
 template <class Head>
 struct Storage {
@@ -35,7 +35,8 @@ struct Storage {
 
   Stage stages[kWarps][kStages];
   float2 peak_and_mass[kWarps][16];
-  WorkItem items[kWarps];  // each warp's current one, kept here to spare the mainloop its registers
+  // Each warp's items, from the one that it works on to the one that its loader has entered.
+  WorkItem items[kWarps][kItemSlots];
 };
 
 // Which head and which of a step's keys a warp takes.
@@ -48,6 +49,31 @@ struct WarpRole {
         first_key((warp >> config.heads_per_cta / 2) * warp_keys) {}  // 1, 2 or 4 heads
 };
 
+// Draws the first keys into L2 while the predecessor still runs and memory would be idle. That kernel may be
+// writing the plan, the table or the cache, so nothing read here is trusted or kept.
+template <class Head>
+__device__ void prefetch_first_keys(const RunParams& params) {
+  using T = Head::Element;
+  constexpr int kKeys = Storage<Head>::kKeys;
+  const WarpRole role(params.config, kKeys);
+  WorkItem item = load_from_l2(&params.schedule.short_items[blockIdx.y]);
+  const Request& request = item.request;
+  if ((item.request_index | item.key_begin | request.kv_len | request.packed_begin) < 0 ||
+      greater(item.key_begin, request.kv_len) > kMaxKvLen) {
+    return;
+  }
+  const KeyFinder finder(params.table, item, params.config.short_step);
+  const int steps = params.config.variant >> 8 & 3, stride = 64 >> (params.config.variant >> 10 & 3);
+  for (int at = lane_id(); at < steps * kKeys; at += kWarpSize) {
+    const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
+    const KeyPlace place =
+        finder.look_up(params.table, key, lesser(item.key_end, request.kv_len)).checked(params.table);
+    if (place.slot < 0) continue;
+    prefetch_row<Head::kDim>(params.k.at<T>(place, role.head), stride);
+    prefetch_row<Head::kDimV>(params.v.at<T>(place, role.head), stride);
+  }
+}
+
 // Walks a worker's items and starts their copies. Every item has at least one step, even with no keys.
 template <class Head>
 class Loader {
@@ -55,33 +81,30 @@ class Loader {
   using T = Head::Element;
   static constexpr int kKeys = Storage<Head>::kKeys;
 
-  __device__ Loader(const RunParams& params, const WarpRole& role, const WorkItem& first)
-      : params_(params), role_(role) {
+  __device__ Loader(const RunParams& params, const WarpRole& role, WorkItem* items, const WorkItem& first)
+      : params_(params), role_(role), items_(items) {
     enter(first);
-    look_up();
   }
 
   __device__ void load_step(uint32_t stage_address, int stage) {
     if (key_ == kNone) return commit_copies();
-    if (key_ + role_.first_key < key_end_) {
-      const KeyPlace place = lookup_.checked(params_.table);
-      const CachePolicy policy =
-          params_.config.variant & 1 ? CachePolicy::normal() : CachePolicy::streaming();
+    const KeyPlace place = lookup_.checked(params_.table);
+    const bool has_keys = key_ + role_.first_key < key_end_;
+    key_ += params_.config.short_step;
+    look_up();  // before the copies, since loads return in order
+    if (has_keys) {
+      const CachePolicy policy = CachePolicy::streaming();
       Head::KeyTile::template gather<kKeys>(stage_address, 0, key_row<T>(params_, place, role_.head), policy);
       Head::ValueTile::template gather<kKeys>(stage_address + Storage<Head>::kKeyBytes, 0,
                                               value_row<T>(params_, place, role_.head), policy);
     }
     commit_copies();
 
-    key_ += params_.config.short_step;
     const bool last = key_ >= key_end_;
     last_steps_ = (last_steps_ & ~(1u << stage)) | last << stage;
-    if (last && next_ == kNone) {
-      key_ = kNone;
-      return;
-    }
-    if (last) enter(params_.schedule.short_items[next_]);
-    look_up();
+    if (!last) return;
+    key_ = kNone;
+    if (next_ != kNone) enter(params_.schedule.short_items[next_]);
   }
 
   // Whether the step in a stage ends its item.
@@ -89,27 +112,28 @@ class Loader {
 
  private:
   __device__ void enter(WorkItem item) {
-    origin_ = find_keys(params_.table, item, params_.config.short_step);
+    finder_ = KeyFinder(params_.table, item, params_.config.short_step);
     key_ = item.key_begin;
     key_end_ = item.key_end;
     next_ = item.next;
+    look_up();
     item.head = role_.head;
-    if (const T* row = query_row<T>(params_, item, lane_id_afresh())) {
-#pragma unroll
-      for (int column = 0; column < Head::kDim; column += 64) prefetch(row + column);
-    }
+    if (lane_id_afresh() == 0) items_[entered_ % kItemSlots] = item;
+    ++entered_;
+    if (const T* row = query_row<T>(params_, item, lane_id_afresh())) prefetch_row<Head::kDim>(row);
   }
 
   __device__ void look_up() {
-    lookup_ = KeyLookup(params_.table, origin_, key_ + role_.first_key + lane_id_afresh() % kKeys, key_end_);
+    lookup_ = finder_.look_up(params_.table, key_ + role_.first_key + lane_id_afresh() % kKeys, key_end_);
   }
 
   const RunParams& params_;
   const WarpRole& role_;
-  int64_t origin_;
+  WorkItem* items_;
+  KeyFinder finder_;
   int32_t key_, key_end_, next_;  // key_ is kNone after the last item
   KeyLookup lookup_;
-  uint32_t last_steps_ = 0;
+  uint32_t entered_ = 0, last_steps_ = 0;
 };
 
 // 16 rows of Q in registers, and how many keys each of this lane's two sees.
@@ -190,7 +214,7 @@ __device__ void write_tile(const RunParams& params, Storage<Head>& storage, int 
       if (column == 0) partials.lse[index] = state.lse_log2();
     }
   }
-  ctas > 1 ? sync_cluster() : __syncthreads();
+  ctas > 1 ? sync_cluster_after_reads() : __syncthreads();
 }
 
 template <class Head, int kTiles>
@@ -201,28 +225,26 @@ __device__ void follow_items(const RunParams& params, const WorkItem& first) {
   const WarpRole role(params.config, kKeys);
   auto address_of = [&](int stage) { return shared_address(&storage.stages[role.warp][stage]); };
 
-  Loader<Head> loader(params, role, first);
-#pragma unroll 1
-  for (int stage = 0; stage < kStages; ++stage) loader.load_step(address_of(stage), stage);
-
+  Loader<Head> loader(params, role, storage.items[role.warp], first);
   int stage = 0;
   auto refill = [&] {
     loader.load_step(address_of(stage), stage);
     stage = stage + 1 == kStages ? 0 : stage + 1;
   };
-  for (int index = blockIdx.y;;) {
-    const WorkItem item = params.schedule.short_items[index];
-    if (lane_id() == 0) storage.items[role.warp] = item;
-
+  for (uint32_t turn = 0;; ++turn) {
+    __syncwarp();
+    const WorkItem& item = storage.items[role.warp][turn % kItemSlots];
     QueryTile<typename Head::Element, Head::kDim> queries[kTiles];
     OnlineSoftmax<Head::kDimV> rows[kTiles];
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) queries[tile].load(params, item, role.head, 16 * tile);
+#pragma unroll 1
+    for (int empty = turn == 0 ? kStages : 1; empty > 0; --empty) refill();
 
     for (int key = item.key_begin + role.first_key;; key += params.config.short_step) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      if (key < storage.items[role.warp].key_end) {
+      if (key < item.key_end) {
         Fragment<kKeys> scores[kTiles];
         uint32_t weights[kTiles][kKeys / 16][4];
         multiply_keys<Head>(scores, address_of(stage), [&](int tile, int step, uint32_t (&q)[4]) {
@@ -244,18 +266,14 @@ __device__ void follow_items(const RunParams& params, const WorkItem& first) {
       refill();
     }
 
-    const WorkItem& ended = storage.items[role.warp];
-    index = ended.next;
-    const int row_count = ended.request.q_len * params.group.value();
+    const int row_count = item.request.q_len * params.group.value();
 #pragma unroll
     for (int tile = 0; tile < kTiles; ++tile) {
       if (16 * tile >= row_count) break;
-      write_tile(params, storage, stage, role.warp, rows[tile], ended.request.q_begin, ended.slot, 16 * tile,
+      write_tile(params, storage, stage, role.warp, rows[tile], item.request.q_begin, item.slot, 16 * tile,
                  lesser(16, row_count - 16 * tile));
     }
-
-    if (index == kNone) return;
-    refill();
+    if (item.next == kNone) return;
   }
 }
 
@@ -264,7 +282,12 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
     short_queries(const __grid_constant__ RunParams params) {
   // To overlap the long kernel, this one does not wait for it: that has waited for all that came before, and
   // writes other rows. One CTA waits at its end, so that this launch is not complete before that one.
-  params.config.overlap ? let_successor_start() : wait_for_predecessor();
+  if (params.config.overlap) {
+    let_successor_start();
+  } else {
+    if (kLaunchesEarly && params.config.variant >> 8) prefetch_first_keys<Head>(params);
+    wait_for_predecessor();
+  }
   const WorkItem first = params.schedule.short_items[blockIdx.y];
   if (has_first_item(params.schedule, first)) follow_items<Head, kTiles>(params, first);
   const int cta = blockIdx.y * gridDim.x + blockIdx.x;

@@ -5,7 +5,7 @@
 // rows of one chunk fall in different banks.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/lookup.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/async_copy.cuh"
 #include "kernels/common/convert.cuh"
@@ -38,81 +38,34 @@ struct Tile {
   // One warp fills kRows rows from `first_row` on. Lane r names the source of row r; a null one gives zeros.
   template <int kRows, int kUnroll = kRows / 4, class... Policy>
   __device__ static void gather(uint32_t tile, int first_row, const void* lane_source, Policy... policy) {
-    const int lane = lane_id_afresh();
+    gather_from<kRows, kUnroll>(tile, first_row, lane_source, 0, policy...);
+  }
+
+  // The same, with the sources in the lanes from `first_lane` on.
+  template <int kRows, int kUnroll = kRows / 4, class... Policy>
+  __device__ static void gather_from(uint32_t tile, int first_row, const void* lane_source, int first_lane,
+                                     Policy... policy) {
+    const int lane = lane_id_afresh(), lane_row = lane / 8, chunk = lane % 8;
+    if constexpr (kRows % 8 == 0) tile += first_row * kRowBytes, first_row = 0;
 #pragma unroll kUnroll
     for (int pass = 0; pass < kRows / 4; ++pass) {
-      const int row = 4 * pass + lane / 8, chunk = lane % 8;
-      const uintptr_t source = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(lane_source), row);
+      const uintptr_t source =
+          __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(lane_source), first_lane + 4 * pass + lane_row);
+      // A pass lies in one half of a group of 8 rows.
+      const int row = first_row + 4 * pass;
+      const uint32_t target = tile + (row & ~7) * kRowBytes + (offset(lane_row, chunk) ^ (row & 4) * 144);
 #pragma unroll
       for (int line = 0; line < kRowBytes / 128; ++line) {
-        copy_async(tile + offset(first_row + row, chunk) + line * kLineStride,
+        copy_async(target + line * kLineStride,
                    reinterpret_cast<const void*>(source + 16 * chunk + 128 * line), source != 0, policy...);
       }
     }
   }
 };
 
-// Whether a worker has anything to do. Both loads start at once.
-__device__ __forceinline__ bool has_first_item(const Schedule& schedule, const WorkItem& first) {
-  return (schedule.header->fingerprint == schedule.fingerprint) & (first.request_index != kNone);
-}
-
-// Returns the origin of an item's keys. If the table is too short, every key counts as on a bad page, and the
-// item is cut down to one step: that makes its rows NaN, and its length may be absurd.
-__device__ __forceinline__ int64_t find_keys(const PageTable& table, WorkItem& item, int step) {
-  const int64_t origin = table.origin_of(item.request_index, item.request);
-  if (origin == PageTable::kTooShort) item.key_end = lesser(item.key_end, item.key_begin + step);
-  return origin;
-}
-
-// In place of a slot. kNone stands for a key beyond the end.
-inline constexpr int32_t kBadPage = -2;
-
-// One key's row, looked up a step before it is needed so that the table's latency is hidden.
-struct KeyLookup {
-  int64_t page = kNone;
-  int32_t slot = kNone;
-
-  KeyLookup() = default;
-
-  __device__ KeyLookup(const PageTable& table, int64_t origin, int32_t key, int32_t key_end) {
-    if (key >= key_end) return;
-    if (origin != PageTable::kTooShort) page = table.page_id(origin, key);
-    slot = table.slot_of(origin, key);
-  }
-
-  __device__ KeyPlace checked(const PageTable& table) const {
-    return {static_cast<int32_t>(page), slot == kNone || table.is_page(page) ? slot : kBadPage};
-  }
-};
-
-// A key on a bad page reads as this, which makes NaN of just the rows that see it. NaN in fp16 and in bf16.
-struct alignas(16) NanRow {
-  uint16_t bits[256];
-
-  constexpr NanRow() {
-    for (uint16_t& element : bits) element = 0x7fff;
-  }
-};
-static __device__ const NanRow kNanRow;
-
-// The next three give null for a row to fill with zeros.
-template <class T>
-__device__ const void* key_row(const RunParams& params, KeyPlace place, int head) {
-  if (place.slot >= 0) return params.k.at<T>(place, head);
-  return place.slot == kBadPage ? &kNanRow : nullptr;
-}
-
-// A weight of 0 does not cancel NaN in memory that is not the request's.
-template <class T>
-__device__ const void* value_row(const RunParams& params, KeyPlace place, int head) {
-  return place.slot >= 0 ? params.v.at<T>(place, head) : nullptr;
-}
-
-template <class T>
-__device__ const T* query_row(const RunParams& params, const WorkItem& item, int row) {
-  const auto place = params.query_of(item.request.q_begin, item.head, item.row_begin + row);
-  return params.holds(item.request, place) ? params.q.at<T>(place.token, place.head) : nullptr;
+template <int kDim, class T>
+__device__ void prefetch_row(const T* row, int stride = 64) {
+  for (int column = 0; column < kDim; column += stride) prefetch(row + column);
 }
 
 // scores = Q K^T. `query(tile, step, fragment)` supplies 16 columns of a tile of Q.

@@ -13,12 +13,6 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
 struct CachePolicy {
   uint64_t bits;
 
-  __device__ static CachePolicy normal() {
-    CachePolicy policy;
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0, 1.0;" : "=l"(policy.bits));
-    return policy;
-  }
-
   // For data that is read once, so that it displaces nothing that will be read again.
   __device__ static CachePolicy streaming() {
     CachePolicy policy;
@@ -48,6 +42,18 @@ __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_
 template <int kPending>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// For reads before wait_for_predecessor(), when L1 may hold stale lines.
+template <class Record>
+__device__ Record load_from_l2(const Record* source) {
+  int4 words[sizeof(Record) / sizeof(int4)];
+#pragma unroll
+  for (size_t i = 0; i < sizeof(Record) / sizeof(int4); ++i)
+    words[i] = __ldcg(reinterpret_cast<const int4*>(source) + i);
+  Record record;
+  memcpy(&record, words, sizeof record);
+  return record;
 }
 
 __device__ __forceinline__ void prefetch(const void* address) {

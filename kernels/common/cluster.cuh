@@ -3,14 +3,22 @@
 
 namespace kernrt {
 
-// A barrier for every thread of the cluster, which also orders their accesses to shared memory.
-__device__ __forceinline__ void sync_cluster() {
+// A barrier for every thread of the cluster, once they have used what they read from each other.
+__device__ __forceinline__ void sync_cluster_after_reads() {
 #if __CUDA_ARCH__ >= 900
-  __cluster_barrier_arrive();
-  __cluster_barrier_wait();
+  asm volatile("barrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::: "memory");
 #else
   __syncthreads();
 #endif
+}
+
+// The same, and it shows each CTA's writes to its shared memory to the others. A full fence would also wait
+// for global memory.
+__device__ __forceinline__ void sync_cluster() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#endif
+  sync_cluster_after_reads();
 }
 
 // The same place in the shared memory of another CTA, which must not exit while it may be accessed.

@@ -29,7 +29,29 @@ __device__ __forceinline__ void hold_for_copies(Barrier& barrier) {
 // Between ordinary or cp.async writes to shared memory and WGMMA's reads of it.
 __device__ __forceinline__ void fence_for_wgmma() { cutlass::arch::fence_view_async_shared(); }
 
-// Buffers that producer warps fill and consumer warps drain, in a ring. `turn` counts a side's uses from 0.
+// One side's place in a ring: the stage, and in the top bit the parity of the lap.
+template <int kStages>
+class Turn {
+ public:
+  __device__ uint32_t stage() const { return bits_ & ~kLap; }
+  __device__ uint32_t parity() const { return bits_ >> 31; }
+
+  __device__ Turn next() const { return Turn(bits_ + (stage() == kStages - 1 ? kLap - (kStages - 1) : 1)); }
+
+  Turn() = default;
+
+  // After `count` uses.
+  __device__ static Turn after(uint32_t count) { return Turn(count % kStages | count / kStages << 31); }
+
+ private:
+  static constexpr uint32_t kLap = 1u << 31;
+
+  __device__ explicit Turn(uint32_t bits) : bits_(bits) {}
+
+  uint32_t bits_ = 0;
+};
+
+// Buffers that producer warps fill and consumer warps drain, in a ring.
 template <int kStages>
 struct Ring {
   Barrier filled[kStages], drained[kStages];
@@ -41,14 +63,12 @@ struct Ring {
     }
   }
 
-  __device__ static uint32_t stage(uint32_t turn) { return turn % kStages; }
-
-  __device__ void wait_drained(uint32_t turn) { drained[stage(turn)].wait(turn / kStages % 2 ^ 1); }
-  __device__ void wait_filled(uint32_t turn) { filled[stage(turn)].wait(turn / kStages % 2); }
+  __device__ void wait_drained(Turn<kStages> turn) { drained[turn.stage()].wait(turn.parity() ^ 1); }
+  __device__ void wait_filled(Turn<kStages> turn) { filled[turn.stage()].wait(turn.parity()); }
 
   // Each is called by a whole warp, and counts once.
-  __device__ void mark_filled(uint32_t turn) { arrive(filled[stage(turn)]); }
-  __device__ void mark_drained(uint32_t turn) { arrive(drained[stage(turn)]); }
+  __device__ void mark_filled(Turn<kStages> turn) { arrive(filled[turn.stage()]); }
+  __device__ void mark_drained(Turn<kStages> turn) { arrive(drained[turn.stage()]); }
 
  private:
   __device__ static void arrive(Barrier& barrier) {

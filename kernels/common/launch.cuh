@@ -24,6 +24,12 @@ inline void check_cuda(cudaError_t status, const char* action) {
   fail(ErrorKind::kRuntime, "CUDA failed while ", action, ": ", cudaGetErrorString(status));
 }
 
+#if __CUDA_ARCH__ >= 900
+inline constexpr bool kLaunchesEarly = true;
+#else
+inline constexpr bool kLaunchesEarly = false;
+#endif
+
 // The successor may be scheduled once every CTA has called this or exited. Its own wait is unaffected.
 __device__ __forceinline__ void let_successor_start() {
 #if __CUDA_ARCH__ >= 900
