@@ -6,6 +6,8 @@ import kernrt
 from backends import DTYPES, ROUNDING, normal
 from reference.attention import attention, head_products, probabilities
 
+# head_dim and head_dim_v
+HEAD_DIMS = [(64, 64), (128, 128), (192, 128), (256, 256)]
 TABLE_GARBAGE = [-1, -(2**31), 2**31 - 1, 10**9]
 # A whole unit in the last place of fp32, since tensor cores truncate their sums.
 FP32_STEP = 2.0**-23
@@ -59,31 +61,36 @@ class Batch:
     """
 
     def __init__(
-        self, kv_lens, qo_lens=None, *, heads=(8, 2), head_dim=128, dtype="bfloat16", causal=True,
-        sm_scale=None, form="rows", page_size=16, layout="NHD", padding=0, seed=0,
+        self, kv_lens, qo_lens=None, *, heads=(8, 2), head_dim=128, head_dim_v=None, dtype="bfloat16",
+        causal=True, sm_scale=None, form="rows", page_size=16, layout="NHD", padding=0, seed=0,
     ):  # fmt: skip
         self.kv_lens, self.ragged = np.array(kv_lens, np.int32), qo_lens is not None
         self.qo_lens = np.array(qo_lens if self.ragged else [1] * len(kv_lens), np.int32)
         self.qo_indptr = indptr_of(self.qo_lens)
-        self.heads, self.head_dim, self.dtype = heads, head_dim, dtype
+        self.heads, self.dtype = heads, dtype
+        self.head_dim, self.head_dim_v = head_dim, head_dim_v or head_dim
         self.options = {"causal": causal, "sm_scale": sm_scale}
-        self.form, self.page_size, self.layout, self.padding, self.seed = (
-            form,
-            page_size,
-            layout,
-            padding,
-            seed,
-        )
-        rng = np.random.default_rng(seed)
-        self.q = normal(rng, (self.qo_indptr[-1] + padding, heads[0], head_dim), dtype)
+        self.form, self.page_size, self.layout = form, page_size, layout
+        self.padding, self.seed = padding, seed
+        draw = self._normals()
+        self.q = draw((self.qo_indptr[-1] + padding, heads[0], head_dim))
         self.q[self.qo_indptr[-1] :] = np.nan
-        self.keys = [normal(rng, (length, heads[1], head_dim), dtype) for length in kv_lens]
-        self.values = [normal(rng, (length, heads[1], head_dim), dtype) for length in kv_lens]
+        self.keys = [draw((length, heads[1], head_dim)) for length in kv_lens]
+        self.values = [draw((length, heads[1], self.head_dim_v)) for length in kv_lens]
+
+    def _normals(self):
+        rng = np.random.default_rng(self.seed)
+        return lambda shape: normal(rng, shape, self.dtype)
 
     def __repr__(self):
-        names = ("heads", "head_dim", "dtype", "options", "form", "page_size", "layout", "padding", "seed")
+        names = ["heads", "head_dim", "head_dim_v", "dtype", "options"]
+        names += ["form", "page_size", "layout", "padding", "seed"]
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in names)
         return f"Batch({self.kv_lens[:20].tolist()}, {self.qo_lens[:20].tolist()}, {settings})"
+
+    @property
+    def out_shape(self):
+        return (len(self.q), self.heads[0], self.head_dim_v)
 
     def ramp(self):
         """With q = 0 and value j + 1 for key j, a row that sees n keys gives (n + 1) / 2 and ln n."""
@@ -100,6 +107,7 @@ class Batch:
             num_qo_heads=self.heads[0],
             num_kv_heads=self.heads[1],
             head_dim=self.head_dim,
+            head_dim_v=self.head_dim_v,
             dtype=self.dtype,
             layout=self.layout,
             **self.options,
@@ -121,30 +129,25 @@ class Batch:
 
     def inputs(self, *, unused=np.nan, pages=None, width=None):
         """The arrays that `run` reads. `pages` and `width` fix the sizes of the cache and of a 2-D table."""
-        if self.form == "packed":
-            spare = np.full((3, self.heads[1], self.head_dim), unused, DTYPES[self.dtype])
-            arrays = {"k": np.concatenate([*self.keys, spare]), "v": np.concatenate([*self.values, spare])}
-        else:
-            arrays = self._paged(unused, pages, width)
-        if self.layout == "HND":
-            arrays |= {name: np.ascontiguousarray(arrays[name].swapaxes(-2, -3)) for name in "kv"}
-        return {"q": self.q.copy(), **arrays}
+        table, leading_axes, slots = self.placement(pages, width)
+        arrays = {"q": self.q.copy()}
+        for name, requests, dim in (("k", self.keys, self.head_dim), ("v", self.values, self.head_dim_v)):
+            cache = np.full((*leading_axes, self.heads[1], dim), unused, DTYPES[self.dtype])
+            if requests:
+                cache.reshape(-1, self.heads[1], dim)[slots] = np.concatenate(requests)
+            arrays[name] = np.ascontiguousarray(cache.swapaxes(-2, -3)) if self.layout == "HND" else cache
+        return arrays | table
 
-    def _paged(self, unused, pages, width):
+    def placement(self, pages=None, width=None):
+        """The page table's arrays, the cache's axes before the heads, and each key's slot in those."""
+        if self.form == "packed":
+            return {}, (self.kv_lens.sum() + 3,), np.arange(self.kv_lens.sum())
         rng = np.random.default_rng(self.seed)
         counts = -(-self.kv_lens // self.page_size)
         pages = pages or counts.sum() + 2
         # Page 0 stays unused, since it is where a stray read most likely goes.
         order, starts = 1 + rng.permutation(pages - 1), indptr_of(counts)
-        owned = [order[start : start + count] for start, count in zip(starts, counts, strict=False)]
-        arrays = {}
-        for name, requests in (("k", self.keys), ("v", self.values)):
-            arrays[name] = np.full(
-                (pages, self.page_size, self.heads[1], self.head_dim), unused, DTYPES[self.dtype]
-            )
-            for ids, rows in zip(owned, requests, strict=True):
-                page, slot = np.divmod(np.arange(len(rows)), self.page_size)
-                arrays[name][ids[page], slot] = rows
+        arrays, slots = {}, [np.empty(0, int)]
         if self.form == "csr":
             arrays["page_indptr"] = firsts = indptr_of(counts + rng.integers(0, 3, len(counts)))
             shape = (firsts[-1] + 1,)
@@ -152,12 +155,16 @@ class Batch:
             shape = (len(counts), width or counts.max(initial=0) + 1)
             firsts = np.arange(len(counts)) * shape[1]
         arrays["page_table"] = rng.choice(TABLE_GARBAGE, shape).astype(np.int32)
-        for first, ids in zip(firsts, owned, strict=False):
-            arrays["page_table"].flat[first : first + len(ids)] = ids
-        return arrays
+        for first, start, count, length in zip(firsts, starts, counts, self.kv_lens, strict=False):
+            arrays["page_table"].flat[first : first + count] = ids = order[start : start + count]
+            slots.append((ids[:, None] * self.page_size + np.arange(self.page_size)).ravel()[:length])
+        return arrays, (pages, self.page_size), np.concatenate(slots)
 
     def outputs(self, fill=np.nan):
-        return {"out": np.full_like(self.q, fill), "lse": np.full(self.q.shape[:2], fill, np.float32)}
+        return {
+            "out": np.full(self.out_shape, fill, DTYPES[self.dtype]),
+            "lse": np.full(self.out_shape[:2], fill, np.float32),
+        }
 
     def plan(self, backend, promises=False, **tuning):
         return self.attention(**tuning).plan(**moved(backend, self.lengths()), **self.bounds(promises))
@@ -170,7 +177,7 @@ class Batch:
 
     def check(self, backend, out, lse=None, requests=None):
         """Compare float64 results with the reference: those of `requests`, or all rows."""
-        assert out.shape == self.q.shape
+        assert out.shape == self.out_shape
         for request in range(len(self.kv_lens)) if requests is None else requests:
             rows = self.rows_of(request)
             arrays = self.q[rows], self.keys[request], self.values[request]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernrt
-from attention_batches import Batch, moved
+from attention_batches import HEAD_DIMS, Batch, moved
 from backends import DTYPES, on
 
 FORMS = ["rows", "csr", "packed"]
@@ -18,6 +18,7 @@ KINDS = {
     "mixed": ([40, 0, 129, 7, 260, 64, 3], [1, 1, 50, 0, 3, 5, 9]),
 }
 MIXED = KINDS["mixed"]
+WIDE_KEYS = {"head_dim": 192, "head_dim_v": 128}
 kinds = pytest.mark.parametrize("kind", KINDS)
 promised_or_not = pytest.mark.parametrize("promises", [False, True], ids=["unpromised", "promised"])
 
@@ -52,9 +53,31 @@ def test_dtypes_and_head_sizes(backend, dtype, head_dim):
 
 
 @on(gpu=False)
-@pytest.mark.parametrize("head_dim", [64, 128, 256])
-def test_float32_on_the_cpu(backend, head_dim):
-    Batch(*MIXED, dtype="float32", head_dim=head_dim).verify(backend)
+@pytest.mark.parametrize(("head_dim", "head_dim_v"), HEAD_DIMS)
+def test_float32_on_the_cpu(backend, head_dim, head_dim_v):
+    Batch(*MIXED, dtype="float32", head_dim=head_dim, head_dim_v=head_dim_v).verify(backend)
+
+
+@kinds
+@pytest.mark.parametrize(
+    ("form", "layout", "dtype"),
+    [("rows", "NHD", "bfloat16"), ("csr", "HND", "float16"), ("packed", "NHD", "float16")],
+)
+def test_keys_wider_than_values(backend, kind, form, layout, dtype):
+    Batch(*KINDS[kind], **WIDE_KEYS, form=form, layout=layout, dtype=dtype, padding=2).verify(backend)
+
+
+@pytest.mark.parametrize("cluster", [-1, 4])
+def test_keys_wider_than_values_in_split_decode(backend, cluster):
+    Batch([1100, 0, 70], **WIDE_KEYS, padding=1).verify(backend, cluster=cluster, heads_per_cta=2)
+
+
+@pytest.mark.parametrize(("tokens", "keys"), [(1, 700), (9, 1200), (70, 70)])
+def test_keys_wider_than_values_in_allocated_outputs(backend, tokens, keys):
+    batch = Batch([keys], [tokens], **WIDE_KEYS)
+    arrays = map(backend.array, (batch.q, batch.keys[0], batch.values[0]))
+    batch.check(backend, *map(backend.float64, kernrt.attention(*arrays, causal=True, return_lse=True)))
+    batch.check(backend, backend.float64(batch.plan(backend).run(**moved(backend, batch.inputs()))))
 
 
 @pytest.mark.parametrize("heads", [(3, 3), (14, 2), (16, 1), (48, 2), (32, 1), (71, 1), (130, 1)], ids=str)

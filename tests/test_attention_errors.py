@@ -31,6 +31,20 @@ def small_batch(**options):
             ({"head_dim": size}, ValueError, f"head_dim is {size}, expected 64, 128 or 256")
             for size in (0, 72, 80, 96, 192, 512)
         ),
+        *(
+            ({"head_dim": size, "head_dim_v": size_v}, ValueError, message)
+            for size, size_v, message in [
+                (128, 64, "head_dim_v is 64, expected head_dim = 128, or 128 with a head_dim of 192"),
+                (256, 128, "head_dim_v is 128, expected head_dim = 256"),
+                (128, 192, "head_dim_v is 192"),
+                (128, 0, "head_dim_v is 0"),
+                (128, -128, "head_dim_v is -128"),
+                (128, 2**32 + 128, "head_dim_v is 4294967424"),
+                (192, 192, "head_dim is 192, expected .* 192 with a head_dim_v of 128"),
+                (192, 64, "head_dim is 192, expected .* 192 with a head_dim_v of 128"),
+            ]
+        ),
+        ({"head_dim_v": 128.0}, TypeError, "head_dim_v is 128.0"),
         ({"dtype": "float64"}, TypeError, "dtype is 'float64'"),
         ({"dtype": np.int8}, TypeError, "dtype is 'int8'"),
         ({"dtype": None}, TypeError, "dtype is"),
@@ -171,6 +185,27 @@ def test_bad_arguments_of_attention(backend):
     ]
     assert_each_refused(backend, "attention", kernrt.attention, good, cases)
     batch.check(backend, backend.float64(kernrt.attention(**moved(backend, good))))
+
+
+def test_bad_widths_of_values(backend):
+    batch = Batch([20], [3], head_dim=192, head_dim_v=128, causal=False, form="packed")
+    good = {"q": batch.q, "k": batch.keys[0], "v": batch.values[0]}
+    q, k, v = good.values()
+    cases = [
+        ({"k": v}, ValueError, r"k has shape \[20, 2, 128\]"),
+        ({"v": v[1:]}, ValueError, r"v has shape \[19, 2, 128\]"),
+        ({"v": v[:, :1]}, ValueError, r"v has shape \[20, 1, 128\]"),
+        ({"out": q}, ValueError, r"out has shape \[3, 8, 192\], expected a last axis of head_dim_v = 128"),
+    ]
+    plan = batch.plan(backend)
+    wide_values = ({"v": k}, ValueError, r"v has shape \[20, 2, 192\], expected .* head_dim_v = 128")
+    assert_each_refused(backend, "plan_run", plan.run, good, [*cases, wide_values])
+    cases += [
+        ({"v": k}, ValueError, "head_dim is 192, expected .* 192 with a head_dim_v of 128"),
+        ({"q": q[..., :128], "k": v, "v": v[..., :64]}, ValueError, r"v has shape \[20, 2, 64\]"),
+    ]
+    assert_each_refused(backend, "attention", kernrt.attention, good, cases)
+    batch.check(backend, *batch.run(backend, plan))
 
 
 @on(views=True)
