@@ -35,7 +35,7 @@ KERNRT_HD constexpr int32_t portable_keys(int32_t head_dim) {
   return head_dim == 64 ? 64 : head_dim == 128 ? 48 : 32;
 }
 KERNRT_HD constexpr int32_t hopper_keys(int32_t head_dim, int32_t variant = 0) {
-  if (head_dim == 128) return variant & 8 ? 176 : 128;
+  if (head_dim == 128) return 128;
   if (head_dim == 64) return variant & 8 ? 128 : 192;
   return head_dim == 256 ? 80 : 128;
 }

@@ -45,7 +45,7 @@ struct Cutter {
   int64_t slack;
   Cuts cuts;
 
-  // The taker that gets a tile's first keys.
+  // The taker that gets a tile's first piece.
   KERNRT_HD int32_t first_taker(int32_t position) const { return cuts.taker_at(first_point(position)); }
 
   // The tile that a taker begins in, or kNone if it gets nothing.
@@ -63,11 +63,13 @@ struct Cutter {
   // Narrows `item`, a whole tile of `rows` rows, to a taker's piece. Returns the taker's merge job, if any.
   KERNRT_HD MergeJob cut(WorkItem& item, int32_t rows, int32_t position, int32_t taker) const {
     const int32_t first = first_taker(position), last = cuts.taker_at(last_point(position));
+    // Later takers get earlier keys. A taker that goes from one tile to the next then starts on a first key
+    // and ends on a last one, in step with the takers of other tiles of the same K and V, which L2 serves.
     auto key_at = [&](int32_t at) {
-      return static_cast<int32_t>(cuts.start(at) - first_step(position)) * step;
+      return static_cast<int32_t>(first_step(position) + spans[position].steps - cuts.start(at)) * step;
     };
-    if (taker != first) item.key_begin = key_at(taker);
-    if (taker != last) item.key_end = key_at(taker + 1);
+    if (taker != first) item.key_end = key_at(taker);
+    if (taker != last) item.key_begin = key_at(taker + 1);
     // Slots first + first to first + last are free: the next tile that is cut begins at taker `last` or
     // later.
     item.slot = first == last ? kNone : first + taker;

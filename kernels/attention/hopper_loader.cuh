@@ -1,9 +1,8 @@
 // The Hopper kernel's shared memory, and the producer warpgroup that fills it.
 //
-// Two warps load K and Q, and two load V, so that neither waits for a stage of the other. A block of keys is
-// looked up in groups of 32, dealt between the pair, and loaded in units of 16. A unit that lies wholly
-// within the request, on pages that hold whole boxes, goes by TMA. Any other is gathered row by row with
-// cp.async, which also zeroes the rows beyond the request: TMA would bring in whatever they hold.
+// Two warps load K and Q, and two load V, so that neither waits for a stage of the other. A block that lies
+// wholly within the request, on pages that hold whole boxes, goes by TMA. Any other is gathered row by row
+// with cp.async, which also zeroes the rows beyond the request: TMA would bring in whatever they hold.
 #pragma once
 
 #include "kernels/attention/tiles.cuh"
@@ -11,13 +10,12 @@
 
 namespace kernrt::attention {
 
-inline constexpr int kUnitKeys = 16;
 inline constexpr int kLoaderWarps = 2, kProducerWarps = 2 * kLoaderWarps, kConsumerWarps = kLongRows / 16;
 
 struct TensorMaps {
   // Axes: (head and column, slot, 128-byte line, group of 8 slots, page), so that a box lands as Tile has it.
   CUtensorMap k, v;
-  int32_t box_rows;  // 8 or 16; 0 if there are no maps
+  int32_t box_rows;  // a multiple of 8 that divides a page and a block; 0 if there are no maps
 };
 
 template <class Head_, int kKeys_, int kStages_, bool kQueriesInRegisters_, int kFlags_ = 0>
@@ -55,34 +53,20 @@ class HopperLoader {
       : params_(params), maps_(maps), storage_(storage), warp_(warp) {}
 
   __device__ void run(int index) {
-    for (uint32_t item_turn = 0; index != kNone; ++item_turn) {
+    for (item_turn_ = 0; index != kNone; ++item_turn_) {
       WorkItem item = params_.schedule.long_items[index];
-      const KeyFinder finder(params_.table, item, Storage::kKeys);
-      const int head = uniform(item.head), kv_len = uniform(item.request.kv_len),
-                key_begin = uniform(item.key_begin), key_end = uniform(item.key_end);
+      finder_ = KeyFinder(params_.table, item, kKeys);
       index = uniform(item.next);
-      KeyLookup lookups[kGroups];
-      auto look_up = [&](int key) {
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) {
-          // Up to the request's end and not the item's, so that the blocks on a causal diagonal go by TMA.
-          lookups[group] = finder.look_up(params_.table, key + first_row(group) + lane_id_afresh(), kv_len);
-        }
-      };
-      look_up(key_begin);
-      if constexpr (kIsKeys) open(item, item_turn);
-
-      int key = key_begin;
-      do {
-        KeyPlace places[kGroups];
-#pragma unroll
-        for (int group = 0; group < kGroups; ++group) places[group] = lookups[group].checked(params_.table);
-        // Before the copies, since loads return in order.
-        if (key + Storage::kKeys < key_end) look_up(key + Storage::kKeys);
-        load_block(places, head);
-        if (kIsKeys && key == key_begin) load_queries(item_turn);
-        key += Storage::kKeys;
-      } while (key < key_end);
+      head_ = uniform(item.head);
+      key_ = uniform(item.key_begin);
+      key_end_ = uniform(item.key_end);
+      kv_len_ = uniform(item.request.kv_len);
+      wants_queries_ = kIsKeys;
+      if constexpr (kIsKeys) open(item);
+      // An item with no keys has one block all the same.
+      key_end_ = greater(key_end_, key_ + 1);
+      if (maps_.box_rows > 0) copy_blocks();
+      if (key_ < key_end_) gather_blocks();
     }
     commit_copies();
     wait_for_copies<0>();
@@ -90,79 +74,115 @@ class HopperLoader {
 
  private:
   using Rows = std::conditional_t<kIsKeys, typename Head::KeyTile, typename Head::ValueTile>;
-  static constexpr int kGroups = ceil_div(Storage::kKeys, kLoaderWarps* kWarpSize);  // for each warp
+  static constexpr int kKeys = Storage::kKeys;
 
-  __device__ int first_row(int group) const { return (group * kLoaderWarps + warp_) * kWarpSize; }
+  __device__ auto& ring() const { return kIsKeys ? storage_.k_ring : storage_.v_ring; }
+  __device__ char* tile() const { return kIsKeys ? storage_.k[turn_.stage()] : storage_.v[turn_.stage()]; }
 
-  // Both warps write the same, so that each can read it back with no barrier between them.
-  __device__ void open(const WorkItem& item, uint32_t turn) {
-    if (lane_id_afresh() == 0) storage_.items[turn % Storage::kItemSlots][warp_] = item;
-    __syncwarp();
-    if constexpr (Storage::kQStages == 1 && !Storage::kQueriesInRegisters) {
-#pragma unroll 1
-      for (int row = first_row(0) + lane_id_afresh(); row < kLongRows; row += kLoaderWarps * kWarpSize) {
-        if (const T* source = query_row<T>(params_, item, row)) prefetch_row<Head::kDim>(source);
-      }
-    }
-  }
-
-  __device__ void load_queries(uint32_t item_turn) {
-    auto& ring = storage_.q_ring;
-    const auto turn = Storage::QTurn::after(item_turn);
-    ring.wait_drained(turn);
-    const WorkItem& item = storage_.items[item_turn % Storage::kItemSlots][warp_];
-#pragma unroll 1
-    for (int row = first_row(0); row < kLongRows; row += kLoaderWarps * kWarpSize) {
-      Rows::template gather<kWarpSize, 4>(shared_address(storage_.q[turn.stage()]), row,
-                                          query_row<T>(params_, item, row + lane_id_afresh()));
-    }
-    hopper::hold_for_copies(ring.filled[turn.stage()]);
-    ring.mark_filled(turn);
-  }
-
-  __device__ void load_block(const KeyPlace (&places)[kGroups], int head) {
-    auto& ring = kIsKeys ? storage_.k_ring : storage_.v_ring;
-    const uint32_t stage = block_turn_.stage();
-    char* tile = kIsKeys ? storage_.k[stage] : storage_.v[stage];
-    const int column = head * static_cast<int32_t>((kIsKeys ? params_.k : params_.v).head_stride);
-    ring.wait_drained(block_turn_);
-#pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      const KeyPlace place = places[group];
-      const int lane = lane_id_afresh(), row = first_row(group) + lane;
-      const bool in_block = Storage::kKeys % (kLoaderWarps * kWarpSize) == 0 || row < Storage::kKeys;
-      const uint32_t unboxed = __ballot_sync(kAllLanes, in_block && (place.slot < 0 || maps_.box_rows == 0));
-      if (in_block && (lane & (maps_.box_rows - 1)) == 0 && (unboxed >> (lane & kUnitKeys) & 0xffff) == 0) {
-        hopper::copy_box(tile + row * Rows::kRowBytes, kIsKeys ? maps_.k : maps_.v,
+  // Stops at the request's last, partial block, or at a bad page. Both warps look up every box, to stop
+  // together.
+  __device__ void copy_blocks() {
+    const int lane = lane_id_afresh(), row = lane * maps_.box_rows;
+    const int column = head_ * static_cast<int32_t>((kIsKeys ? params_.k : params_.v).head_stride);
+    const int end = lesser(key_end_, kv_len_ - kKeys + 1);
+    auto look_up = [&](int key) {
+      return finder_.look_up(params_.table, key + row, row < kKeys && key < end);
+    };
+    KeyLookup lookup = look_up(key_);
+    while (key_ < end) {
+      const KeyPlace place = lookup.checked(params_.table);
+      if (__any_sync(kAllLanes, place.slot == kBadPage)) return;
+      lookup = look_up(key_ + kKeys);
+      ring().wait_drained(turn_);
+      if (row < kKeys && lane % kLoaderWarps == warp_) {
+        hopper::copy_box(tile() + row * Rows::kRowBytes, kIsKeys ? maps_.k : maps_.v,
                          {column, place.slot, 0, 0, place.page}, maps_.box_rows * Rows::kRowBytes,
-                         ring.filled[stage]);
+                         ring().filled[turn_.stage()]);
       }
-      __syncwarp();
-      if (unboxed == 0) continue;
-
-      const void* source = kIsKeys ? key_row<T>(params_, place, head) : value_row<T>(params_, place, head);
-#pragma unroll 1
-      for (int unit = 0; unit < kWarpSize; unit += kUnitKeys) {
-        if (unboxed >> unit & 0xffff)
-          Rows::template gather_from<kUnitKeys>(shared_address(tile), first_row(group) + unit, source, unit);
-      }
-      hopper::hold_for_copies(ring.filled[stage]);
-      // The consumers fence where they can tell that rows were gathered, but they cannot see a bad page.
-      if (__any_sync(kAllLanes, place.slot == kBadPage)) {
-        commit_copies();
-        wait_for_copies<0>();
-        hopper::fence_for_wgmma();
-      }
+      end_block();
     }
-    ring.mark_filled(block_turn_);
-    block_turn_ = block_turn_.next();
   }
+
+  __device__ void gather_blocks() {
+    constexpr int kWarpRows = kKeys / kLoaderWarps, kGroups = ceil_div(kWarpRows, kWarpSize);
+    static_assert(kWarpRows % 8 == 0);
+    KeyLookup lookups[kGroups];
+    auto look_up = [&](int first_key) {
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const int key = first_key + warp_ * kWarpRows + group * kWarpSize + lane_id_afresh();
+        lookups[group] = finder_.look_up(params_.table, key, key < lesser(kv_len_, key_end_));
+      }
+    };
+    look_up(key_);
+    do {
+      ring().wait_drained(turn_);
+#pragma unroll
+      for (int group = 0; group < kGroups; ++group) {
+        const KeyPlace place = lookups[group].checked(params_.table);
+        const void* source =
+            kIsKeys ? key_row<T>(params_, place, head_) : value_row<T>(params_, place, head_);
+        const int first_row = warp_ * kWarpRows + group * kWarpSize;
+        if (group < kWarpRows / kWarpSize) {
+          Rows::template gather<kWarpSize, kGatherUnroll>(shared_address(tile()), first_row, source);
+        } else {
+          Rows::template gather<kWarpRows % kWarpSize, kGatherUnroll>(shared_address(tile()), first_row,
+                                                                      source);
+        }
+      }
+      commit_copies();
+      look_up(key_ + kKeys);
+      wait_for_copies<0>();
+      hopper::fence_for_wgmma();
+      end_block();
+    } while (key_ < key_end_);
+  }
+
+  __device__ void end_block() {
+    ring().mark_filled(turn_);
+    turn_ = turn_.next();
+    key_ += kKeys;
+    if (kIsKeys && wants_queries_) load_queries();
+  }
+
+  // Each warp keeps a copy, so that it can read it back with no barrier between them.
+  __device__ WorkItem& kept_item() const { return storage_.items[item_turn_ % Storage::kItemSlots][warp_]; }
+
+  __device__ void open(const WorkItem& item) {
+    if (lane_id_afresh() == 0) kept_item() = item;
+    __syncwarp();
+#pragma unroll 1
+    for (int row = warp_ * kWarpSize + lane_id_afresh(); row < kLongRows; row += kLoaderWarps * kWarpSize) {
+      if (const T* source = query_row<T>(params_, item, row)) prefetch_row<Head::kDim>(source);
+    }
+  }
+
+  // After the item's first block, whose stage may be free sooner.
+  __device__ void load_queries() {
+    wants_queries_ = false;
+    const auto turn = Storage::QTurn::after(item_turn_);
+    storage_.q_ring.wait_drained(turn);
+#pragma unroll 1
+    for (int row = warp_ * kWarpSize; row < kLongRows; row += kLoaderWarps * kWarpSize) {
+      Rows::template gather<kWarpSize, kGatherUnroll>(
+          shared_address(storage_.q[turn.stage()]), row,
+          query_row<T>(params_, kept_item(), row + lane_id_afresh()));
+    }
+    hopper::hold_for_copies(storage_.q_ring.filled[turn.stage()]);
+    storage_.q_ring.mark_filled(turn);
+  }
+
+  static constexpr int kGatherUnroll = 2;  // more would take registers from the consumers
 
   const RunParams& params_;
   const TensorMaps& maps_;
   Storage& storage_;
   int warp_;  // of the pair
-  Storage::BlockTurn block_turn_;
+  uint32_t item_turn_;
+  Storage::BlockTurn turn_;
+  KeyFinder finder_;
+  int head_, key_, key_end_, kv_len_;
+  bool wants_queries_;
 };
 
 }  // namespace kernrt::attention

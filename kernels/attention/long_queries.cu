@@ -34,8 +34,8 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
   const WorkItem& item = storage.item;
   const int first_row = warp * S::kWarpRows, first_key = warp * S::kWarpKeys;
   auto look_up = [&](int key) {
-    return storage.finder.look_up(params.table, key + first_key + lane_id_afresh() % S::kWarpKeys,
-                                  item.key_end);
+    key += first_key + lane_id_afresh() % S::kWarpKeys;
+    return storage.finder.look_up(params.table, key, key < item.key_end);
   };
   auto gather_keys = [&](KeyPlace place) {
     KeyTile::template gather<S::kWarpKeys>(shared_address(storage.k), first_key,

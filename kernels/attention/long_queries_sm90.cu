@@ -7,6 +7,8 @@
 // Q K^T.
 #include <cudaTypedefs.h>
 
+#include <numeric>
+
 #include "kernels/attention/hopper_loader.cuh"
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
@@ -27,27 +29,20 @@ class Consumer {
   using Head = Storage::Head;
   using T = Head::Element;
   static constexpr int kKeys = Storage::kKeys;
+  static constexpr bool kSpeculates = Storage::kQueriesInRegisters && !(Storage::kFlags & 1);
 
   // The large arrays are separate variables: in one object, the compiler would give up on registers for them.
-  __device__ __forceinline__ static void run(const RunParams& params, Storage& storage, bool all_gathered,
-                                             int warp) {
+  __device__ __forceinline__ static void run(const RunParams& params, Storage& storage, int warp) {
     Fragment<kKeys> scores;
     uint32_t weights[kKeys / 16][4];
     OnlineSoftmax<Head::kDimV> rows;
-    Consumer(params, storage, all_gathered, warp, scores, weights, rows).follow_items();
+    Consumer(params, storage, warp, scores, weights, rows).follow_items();
   }
 
  private:
-  __device__ Consumer(const RunParams& params, Storage& storage, bool all_gathered, int warp,
-                      Fragment<kKeys>& scores, uint32_t (&weights)[kKeys / 16][4],
-                      OnlineSoftmax<Head::kDimV>& rows)
-      : params_(params),
-        storage_(storage),
-        all_gathered_(all_gathered),
-        warp_(warp),
-        scores_(scores),
-        weights_(weights),
-        rows_(rows) {}
+  __device__ Consumer(const RunParams& params, Storage& storage, int warp, Fragment<kKeys>& scores,
+                      uint32_t (&weights)[kKeys / 16][4], OnlineSoftmax<Head::kDimV>& rows)
+      : params_(params), storage_(storage), warp_(warp), scores_(scores), weights_(weights), rows_(rows) {}
 
   __device__ __forceinline__ void follow_items() {
     if (warp_ / 4 == 1) pass_turn();
@@ -61,6 +56,7 @@ class Consumer {
     rows_.sums = {};
 
     while (true) {
+      if constexpr (kSpeculates) run_plain_steps();
       while (key_ < key_end_) {
         start_step();
         const bool rescale = weigh_scores();
@@ -87,6 +83,45 @@ class Consumer {
     if (warp_ / 4 == 0) wait_for_turn();  // takes the other's last pass, to leave the barrier clear
   }
 
+  // The steps that need no mask. The warps of a group must agree on them, to issue the same WGMMA
+  // instructions.
+  __device__ __forceinline__ void run_plain_steps() {
+    const int end = unmasked_end_ - kKeys;
+    while (key_ <= end) {
+      start_step();
+      pin(scores_.values);
+      const bool served = rows_.try_weigh(scores_, params_.scale_log2);
+      // This branch keeps the assembler from moving the wait for the product ahead of the exponentials.
+      if (served && key_ + kKeys < key_end_) storage_.k_ring.wait_filled(k_turn_.next());
+      end_values();
+      if (!served) {
+        redo_scores();
+        if (rows_.weigh(scores_, params_.scale_log2)) rows_.rescale();
+        if (key_ + kKeys < key_end_) storage_.k_ring.wait_filled(k_turn_.next());
+      }
+      release_keys();
+      pack_weights<T>(weights_, scores_);
+    }
+  }
+
+  // With mma.sync, which one warp can issue alone.
+  __device__ __forceinline__ void redo_scores() {
+    Fragment<kKeys> redone[1];
+    multiply_keys<Head>(redone, k_address(), [&](int, int step, uint32_t (&q)[4]) {
+#pragma unroll
+      for (int i = 0; i < 4; ++i) q[i] = queries_[step][i];
+    });
+    scores_ = redone[0];
+  }
+
+  __device__ void release_keys() {
+    storage_.k_ring.mark_drained(k_turn_);
+    k_turn_ = k_turn_.next();
+    key_ += kKeys;
+  }
+
+  __device__ uint32_t k_address() const { return shared_address(storage_.k[k_turn_.stage()]); }
+
   __device__ const WorkItem& item(uint32_t turn) const {
     return storage_.items[turn % Storage::kItemSlots][0];
   }
@@ -104,8 +139,7 @@ class Consumer {
     const WorkItem& opened = item(item_turn_);
     key_ = uniform(opened.key_begin);
     key_end_ = uniform(opened.key_end);
-    unmasked_end_ = uniform(visible_to_row(params_, opened, 16 * warp_));
-    boxed_end_ = all_gathered_ ? 0 : uniform(opened.request.kv_len);
+    unmasked_end_ = uniform(visible_to_row(params_, opened, warp_ / 4 * 64));
     if constexpr (Storage::kQueriesInRegisters) {
       const uint32_t address =
           q_address() + 16 * warp_ * Head::KeyTile::kRowBytes + Head::KeyTile::rows_first();
@@ -122,8 +156,7 @@ class Consumer {
   __device__ __forceinline__ void start_scores() {
     constexpr int kGroupBytes = 8 * Head::KeyTile::kRowBytes;
     const SharedMatrix q(q_address() + warp_ / 4 * 8 * kGroupBytes, kGroupBytes, kLineStride);
-    const SharedMatrix k(shared_address(storage_.k[k_turn_.stage()]), kGroupBytes, kLineStride);
-    if (key_ + kKeys > boxed_end_) fence_for_wgmma();
+    const SharedMatrix k(k_address(), kGroupBytes, kLineStride);
     wait_for_turn();
     cute::warpgroup_arrive();
 #pragma unroll
@@ -143,7 +176,6 @@ class Consumer {
     constexpr int kGroupBytes = 8 * Head::ValueTile::kRowBytes;
     const SharedMatrix v(shared_address(storage_.v[v_turn_.stage()]), kGroupBytes, kLineStride);
     storage_.v_ring.wait_filled(v_turn_);
-    if (values_gathered_) fence_for_wgmma();
     pin(rows_.sums.values);
     pin(weights_);
     cute::warpgroup_arrive();
@@ -165,11 +197,8 @@ class Consumer {
   // Returns whether the sums must be rescaled before the weights join them.
   __device__ __forceinline__ bool weigh_scores() {
     pin(scores_.values);
-    storage_.k_ring.mark_drained(k_turn_);
-    k_turn_ = k_turn_.next();
     const int first_key = key_;
-    key_ += kKeys;
-    values_gathered_ = key_ > boxed_end_;
+    release_keys();
     if (!Storage::kQueriesInRegisters && key_ >= key_end_) storage_.q_ring.mark_drained(q_turn());
     if (key_ > unmasked_end_) mask_long_rows(params_, item(item_turn_), 16 * warp_, first_key, scores_);
     return rows_.weigh(scores_, params_.scale_log2);
@@ -180,25 +209,27 @@ class Consumer {
   }
 
   __device__ __forceinline__ void end_step() {
-    // Here rather than when K is needed: its branch keeps the assembler from moving the next line ahead of
-    // the exponentials, which should run under the product.
-    if (!(Storage::kFlags & 1) || !(rows_.mass[0] + rows_.mass[1] < 0.f)) wait_for_next_keys();
+    // No mass is negative. The test keeps the assembler from moving the wait for the product ahead of the
+    // exponentials, which should run under it.
+    if (!(rows_.mass[0] + rows_.mass[1] < 0.f)) wait_for_next_keys();
+    end_values();
+    pack_weights<T>(weights_, scores_);
+  }
+
+  __device__ __forceinline__ void end_values() {
     cute::warpgroup_wait<0>();
     pin(rows_.sums.values);
     pin(weights_);
     storage_.v_ring.mark_drained(v_turn_);
     v_turn_ = v_turn_.next();
-    pack_weights<T>(weights_, scores_);
   }
 
   const RunParams& params_;
   Storage& storage_;
-  const bool all_gathered_;
   const int warp_;
   uint32_t item_turn_ = 0;
   Storage::BlockTurn k_turn_, v_turn_;
-  int key_, key_end_, unmasked_end_, boxed_end_;
-  bool values_gathered_;
+  int key_, key_end_, unmasked_end_;
   uint32_t queries_[Head::kDim / 16][4];
   Fragment<kKeys>& scores_;
   uint32_t (&weights_)[kKeys / 16][4];
@@ -241,7 +272,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    Consumer<Storage>::run(params, storage, maps.box_rows == 0, warp - kProducerWarps);
+    Consumer<Storage>::run(params, storage, warp - kProducerWarps);
   }
 #endif
 }
@@ -274,9 +305,10 @@ bool encode(CUtensorMap& map, const RunParams& params, const KvArray& array, int
 }
 
 TensorMaps tensor_maps(const RunParams& params) {
-  const int page_size =
-      params.table.form == PageTable::Form::kPacked ? kUnitKeys : params.table.page_size.value();
-  TensorMaps maps{.box_rows = page_size % kUnitKeys == 0 ? kUnitKeys : page_size % 8 == 0 ? 8 : 0};
+  const int block = params.config.long_step;
+  const int common =
+      params.table.form == PageTable::Form::kPacked ? block : std::gcd(block, params.table.page_size.value());
+  TensorMaps maps{.box_rows = common % 8 == 0 ? common : 0};
   if (maps.box_rows == 0 || !encode(maps.k, params, params.k, params.shape.head_dim, maps.box_rows) ||
       !encode(maps.v, params, params.v, params.shape.head_dim_v, maps.box_rows) ||
       params.config.variant & 4) {
@@ -296,12 +328,9 @@ void launch_long_sm90(const RunParams& params, const Stream& stream) {
           params, tensor_maps(params));
     };
     if constexpr (std::is_same_v<typename Head::Element, BFloat16> && Head::kDim <= 128) {
-      if (params.config.variant & 8)
-        return go.template operator()<
-            HopperStorage<Head, hopper_keys(Head::kDim, 8), Head::kDim == 64 ? 4 : 2, Head::kDim == 64>>();
-      if (params.config.variant & 16)
-        return go.template
-        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, false>>();
+      if constexpr (Head::kDim == 64)
+        if (params.config.variant & 8)
+          return go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim, 8), 4, true>>();
       if (params.config.variant & 64)
         return go.template
         operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, true, 1>>();

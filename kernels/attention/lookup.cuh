@@ -44,12 +44,12 @@ class KeyFinder {
     }
   }
 
-  __device__ KeyLookup look_up(const PageTable& table, int32_t key, int32_t key_end) const {
+  __device__ KeyLookup look_up(const PageTable& table, int32_t key, bool wanted) const {
     const uint32_t entry = table.page_size.quotient(key);
     const int32_t slot = first_slot_ + key - entry * table.page_size.value();
-    KeyLookup lookup{0, first_slot_ < 0, key < key_end ? slot : kNone};
+    KeyLookup lookup{0, first_slot_ < 0, wanted ? slot : kNone};
     const uint32_t* words = entries_ + entry * (table.ids.stride << table.ids.wide);
-    const bool loads = key < key_end && entries_ != nullptr;
+    const bool loads = wanted && entries_ != nullptr;
     if (loads) lookup.page_low = words[0];
     if (loads && table.ids.wide) lookup.page_high = words[1];
     return lookup;

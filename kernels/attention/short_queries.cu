@@ -67,7 +67,7 @@ __device__ void prefetch_first_keys(const RunParams& params) {
   for (int at = lane_id(); at < steps * kKeys; at += kWarpSize) {
     const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
     const KeyPlace place =
-        finder.look_up(params.table, key, lesser(item.key_end, request.kv_len)).checked(params.table);
+        finder.look_up(params.table, key, key < lesser(item.key_end, request.kv_len)).checked(params.table);
     if (place.slot < 0) continue;
     prefetch_row<Head::kDim>(params.k.at<T>(place, role.head), stride);
     prefetch_row<Head::kDimV>(params.v.at<T>(place, role.head), stride);
@@ -91,7 +91,7 @@ class Loader {
     const KeyPlace place = lookup_.checked(params_.table);
     const bool has_keys = key_ + role_.first_key < key_end_;
     key_ += params_.config.short_step;
-    look_up();  // before the copies, since loads return in order
+    if (!(params_.config.variant & 4)) look_up();  // before the copies, since loads return in order
     if (has_keys) {
       const CachePolicy policy = CachePolicy::streaming();
       Head::KeyTile::template gather<kKeys>(stage_address, 0, key_row<T>(params_, place, role_.head), policy);
@@ -100,6 +100,11 @@ class Loader {
     }
     commit_copies();
 
+    if (params_.config.variant & 4) {
+      look_up();
+      if (lookup_.page_low == 0xfffffff0) __nanosleep(1);
+    }
+    if (params_.config.variant & 8 && lookup_.page_low == 0xfffffff0) __nanosleep(1);
     const bool last = key_ >= key_end_;
     last_steps_ = (last_steps_ & ~(1u << stage)) | last << stage;
     if (!last) return;
@@ -124,7 +129,8 @@ class Loader {
   }
 
   __device__ void look_up() {
-    lookup_ = finder_.look_up(params_.table, key_ + role_.first_key + lane_id_afresh() % kKeys, key_end_);
+    const int key = key_ + role_.first_key + lane_id_afresh() % kKeys;
+    lookup_ = finder_.look_up(params_.table, key, key < key_end_);
   }
 
   const RunParams& params_;

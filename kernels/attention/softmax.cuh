@@ -82,11 +82,10 @@ struct OnlineSoftmax {
   // due.
   template <int kKeys>
   __device__ __forceinline__ bool weigh(Fragment<kKeys>& scores, float scale_log2) {
-    float highest[2] = {scores[0], scores[2]}, offset[2];
+    float chains[4] = {scores[0], scores[1], scores[2], scores[3]}, offset[2];
 #pragma unroll
-    for (int at = 1; at < kKeys / 2; ++at) {
-      if (at != 2) highest[half_of(at)] = fmaxf(highest[half_of(at)], scores[at]);
-    }
+    for (int at = 4; at < kKeys / 2; ++at) chains[at % 4] = fmaxf(chains[at % 4], scores[at]);
+    float highest[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
     bool moves = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
@@ -116,6 +115,26 @@ struct OnlineSoftmax {
       mass[half_of(at)] += scores[at];
     }
     return moves;
+  }
+
+  // The same as weigh, but it looks for no maximum: a weight that is too great shows in the sum. If it
+  // returns false, as it does for a whole warp or not at all, the scores are lost and nothing else has
+  // changed.
+  template <int kKeys>
+  __device__ __forceinline__ bool try_weigh(Fragment<kKeys>& scores, float scale_log2) {
+    constexpr float kMaxSum = 1 << 15;  // within fp16's range
+    const float offset[2] = {peak[0] * scale_log2, peak[1] * scale_log2};
+    float added[2];
+#pragma unroll
+    for (int at = 0; at < kKeys / 2; ++at) {
+      scores[at] = approximate_exp2(fmaf(scores[at], scale_log2, -offset[half_of(at)]));
+      added[half_of(at)] = at == 0 || at == 2 ? scores[at] : added[half_of(at)] + scores[at];
+    }
+    const bool moderate = fmaxf(fabsf(offset[0]), fabsf(offset[1])) <= kMaxFusedPeak;
+    if (!__all_sync(kAllLanes, moderate & (added[0] + added[1] <= kMaxSum))) return false;
+    mass[0] += added[0];
+    mass[1] += added[1];
+    return true;
   }
 
   __device__ __forceinline__ void rescale() {

@@ -38,19 +38,12 @@ struct Tile {
   // One warp fills kRows rows from `first_row` on. Lane r names the source of row r; a null one gives zeros.
   template <int kRows, int kUnroll = kRows / 4, class... Policy>
   __device__ static void gather(uint32_t tile, int first_row, const void* lane_source, Policy... policy) {
-    gather_from<kRows, kUnroll>(tile, first_row, lane_source, 0, policy...);
-  }
-
-  // The same, with the sources in the lanes from `first_lane` on.
-  template <int kRows, int kUnroll = kRows / 4, class... Policy>
-  __device__ static void gather_from(uint32_t tile, int first_row, const void* lane_source, int first_lane,
-                                     Policy... policy) {
     const int lane = lane_id_afresh(), lane_row = lane / 8, chunk = lane % 8;
     if constexpr (kRows % 8 == 0) tile += first_row * kRowBytes, first_row = 0;
 #pragma unroll kUnroll
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const uintptr_t source =
-          __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(lane_source), first_lane + 4 * pass + lane_row);
+          __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(lane_source), 4 * pass + lane_row);
       // A pass lies in one half of a group of 8 rows.
       const int row = first_row + 4 * pass;
       const uint32_t target = tile + (row & ~7) * kRowBytes + (offset(lane_row, chunk) ^ (row & 4) * 144);

@@ -244,13 +244,13 @@ void check_bounds(const Batch& batch, const List& list) {
 
 // The steps of a list's tiles before any is cut.
 struct Work {
-  int64_t total = 0, longest = 0;
+  int64_t total = 0, longest = 0, tiles = 0;
 };
 
 // One tile's pieces take each of its `visible` keys once, and each of its rows has exactly one writer.
 void check_tile(std::vector<WorkItem> items, std::vector<MergeJob> jobs, int32_t cluster, int64_t rows,
                 int64_t visible) {
-  std::ranges::stable_sort(items, {}, &WorkItem::slot);
+  std::ranges::stable_sort(items, {}, &WorkItem::key_begin);
   // A cluster merges its pieces itself, and needs every one of its CTAs to take part.
   EXPECT(cluster > 0 ? std::ssize(items) == cluster : !items.empty());
   const bool merged = cluster == 0 && items.size() > 1;
@@ -266,8 +266,8 @@ void check_tile(std::vector<WorkItem> items, std::vector<MergeJob> jobs, int32_t
   EXPECT(jobs.empty() != merged);
   for (int32_t share = 0; const MergeJob& job : jobs) {
     EXPECT(job.share == share++ && job.shares == std::ssize(jobs) && job.rows == rows);
-    EXPECT(job.slots == std::ssize(items) && job.first_slot == items.front().slot);
-    EXPECT(job.first_slot + job.slots - 1 == items.back().slot);
+    EXPECT(job.slots == std::ssize(items) && job.first_slot == items.back().slot);
+    EXPECT(job.first_slot + job.slots - 1 == items.front().slot);
   }
 }
 
@@ -293,7 +293,8 @@ Work check_coverage(const Batch& batch, const List& list) {
       const int64_t rows = std::min<int64_t>(list.tile, batch.rows(index) - row);
       const int64_t later_tokens = q_len - 1 - (row + rows - 1) / batch.shape.group();
       const int64_t visible = batch.shape.causal ? std::max<int64_t>(0, kv_len - later_tokens) : kv_len;
-      work = {work.total + list.heads * list.cost(visible), greater(work.longest, list.cost(visible))};
+      work = {work.total + list.heads * list.cost(visible), greater(work.longest, list.cost(visible)),
+              work.tiles + list.heads};
       for (int32_t head = 0; head < list.heads; ++head) {
         const auto tile = tiles.extract({batch.qo_indptr[index], row, head});
         EXPECT(!tile.empty());
@@ -310,12 +311,14 @@ Work check_coverage(const Batch& batch, const List& list) {
   return work;
 }
 
-// A cut may move by 1/32 of a share at either end, and a cut request is started twice.
+// An eighth of the workers may idle, a cut may move by 1/32 of a share at either end, and a cut request is
+// started twice. Where requests are fewer than workers, their starts are not weighed.
 void check_short_balance(const Batch& batch, const List& list, Work work, int32_t workers) {
   const Config& config = batch.config;
   if (config.cluster == 0) {
-    const int64_t share = greater<int64_t>(config.min_share, ceil_div(work.total, workers));
-    EXPECT(list.greatest_load() <= share + share / 16 + 2 * kItemCost);
+    const int64_t share = greater<int64_t>(2 * config.min_share - 1, ceil_div(8 * work.total, 7 * workers));
+    const int64_t starts = work.tiles < workers ? lesser(share, work.tiles) : 2;
+    EXPECT(list.greatest_load() <= share + share / 16 + starts * kItemCost);
     return;
   }
   for (int32_t worker = 0; worker < std::ssize(list.loads); ++worker) {
