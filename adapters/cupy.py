@@ -1,5 +1,6 @@
 """CuPy arrays, on the current stream of their GPU."""
 
+import math
 from typing import Any
 
 import cupy
@@ -14,11 +15,19 @@ def _describe(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int, i
     return memory.ptr, array.shape, array.strides, dlpack_dtype(array.dtype), memory.device_id, True
 
 
+def _empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    try:
+        return cupy.ndarray(shape, dtype)
+    except ValueError:
+        # CuPy takes FP8 only with the memory given.
+        return cupy.ndarray(shape, dtype, cupy.cuda.alloc(math.prod(shape) * cupy.dtype(dtype).itemsize))
+
+
 def _allocate(shape: tuple[int, ...], dtype: Any, beside: Any) -> Any:
     if beside.data.device_id == cupy.cuda.runtime.getDevice():
-        return cupy.ndarray(shape, dtype)
+        return _empty(shape, dtype)
     with beside.device:
-        return cupy.ndarray(shape, dtype)
+        return _empty(shape, dtype)
 
 
 _FRAMEWORK = native.Framework(

@@ -34,6 +34,7 @@ class _Source(IntEnum):
     INTEGER = 3
     REAL = 4
     TEXT = 5
+    UPDATED = 6
 
 
 class _Spec(NamedTuple):
@@ -149,7 +150,9 @@ def _custom_call(op: Declaration, signature: tuple[Any, ...], scratch_bytes: int
         elif argument.is_written:
             if value.given:
                 aliases[operand_count] = len(results)
-            slots.append((_Source.RESULT, len(results)))
+                slots.append((_Source.UPDATED, operand_count << 32 | len(results)))
+            else:
+                slots.append((_Source.RESULT, len(results)))
             results.append(jax.ShapeDtypeStruct(value.shape, value.dtype))
         elif argument.is_array:
             slots.append((_Source.OPERAND, operand_count))

@@ -6,18 +6,22 @@
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
+#include <cstring>
+#include <exception>
 #include <optional>
 #include <string>
 #include <vector>
 
+#include "kernels/common/device.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace {
 
 namespace ffi = xla::ffi;
 
-// As in adapters/jax.py. The value is an index, an integer, a double's bits or an offset into `texts`.
-enum Source : int64_t { kAbsent, kOperand, kResult, kInteger, kReal, kText };
+// As in adapters/jax.py. The value is an index, an integer, a double's bits or an offset into `texts`. For
+// kUpdated it is the result's index, with that of the aliased operand in the high word.
+enum Source : int64_t { kAbsent, kOperand, kResult, kInteger, kReal, kText, kUpdated };
 
 DLDataType to_dlpack(ffi::DataType type) {
   const auto bits = static_cast<uint8_t>(8 * ffi::ByteWidth(type));
@@ -51,6 +55,25 @@ ffi::Error raised_error() {
   return kind == "RuntimeError" ? ffi::Error::Internal(message) : ffi::Error::InvalidArgument(message);
 }
 
+// Within a loop, XLA may fuse slices into a call and so part an operand from the result that it is aliased
+// to.
+ffi::Error carry_over(const ffi::AnyBuffer& operand, const ffi::AnyBuffer& result, DLDevice device) {
+  void *source = operand.untyped_data(), *target = result.untyped_data();
+  const size_t bytes = result.size_bytes();
+  if (source == target || bytes == 0) return ffi::Error::Success();
+  try {
+    if (device.device_type == kDLCPU) {
+      std::memcpy(target, source, bytes);
+    } else {
+      const kernrt::DeviceGuard guard(device.device_id);
+      kernrt::copy_on_gpu(target, source, bytes, TVMFFIEnvGetStream(kDLCUDA, device.device_id));
+    }
+  } catch (const std::exception& error) {
+    return ffi::Error::Internal(error.what());
+  }
+  return ffi::Error::Success();
+}
+
 ffi::Error call_on(DLDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results,
                    std::string_view function_name, ffi::Span<const int64_t> slots, std::string_view texts) {
   std::string strings(texts);
@@ -65,6 +88,12 @@ ffi::Error call_on(DLDevice device, ffi::RemainingArgs operands, ffi::RemainingR
       if (auto operand = operands.get<ffi::AnyBuffer>(value)) buffer = *operand;
     } else if (source == kResult) {
       if (auto result = results.get<ffi::AnyBuffer>(value)) buffer = **result;
+    } else if (source == kUpdated) {
+      auto operand = operands.get<ffi::AnyBuffer>(value >> 32);
+      auto result = results.get<ffi::AnyBuffer>(static_cast<uint32_t>(value));
+      if (!operand || !result) return ffi::Error::Internal("an updated array is missing from the call");
+      if (ffi::Error status = carry_over(*operand, **result, device); status.failure()) return status;
+      buffer = **result;
     } else if (source == kInteger || source == kReal) {
       values[index].type_index = source == kInteger ? kTVMFFIInt : kTVMFFIFloat;
       values[index].v_int64 = value;

@@ -131,6 +131,19 @@ def test_vmap_equals_a_loop(backend, rng, name):
 
 
 @on_jax
+def test_a_scan_over_stacked_caches_keeps_their_other_slots(backend, rng):
+    rows, caches = normal(rng, (2, 3, 2, 2, 64), "float16"), normal(rng, (2, 3, 4, 8, 2, 64), "float16")
+    slots = np.array([9, 30], np.int32)
+
+    def append_to_layers(*stacked):
+        return jax.lax.scan(lambda _, layer: (None, kernrt.append_kv(*layer, slots)), None, stacked)[1]
+
+    updated = jax.jit(append_to_layers)(*map(backend.array, (*rows, *caches)))
+    caches[:, :, slots // 8, slots % 8] = rows
+    assert_same(Backend(), [backend.numpy(cache) for cache in updated], list(caches))
+
+
+@on_jax
 def test_nested_vmap_over_inner_axes(backend, rng):
     x, weight = backend.array(normal(rng, (3, 64, 2), "float16")), backend.array(normal(rng, 64, "float16"))
     mapped = jax.vmap(jax.vmap(kernrt.rmsnorm, (1, None)), (0, None))

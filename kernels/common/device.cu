@@ -84,6 +84,12 @@ bool is_capturing(void* stream) {
   return status != cudaStreamCaptureStatusNone;
 }
 
+void copy_on_gpu(void* target, const void* source, size_t bytes, void* stream) {
+  check_cuda(
+      cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToDevice, static_cast<cudaStream_t>(stream)),
+      "copying an array");
+}
+
 void copy_to_host(void* host, const void* device, size_t bytes, void* stream) {
   const auto cuda_stream = static_cast<cudaStream_t>(stream);
   check_cuda(cudaMemcpyAsync(host, device, bytes, cudaMemcpyDeviceToHost, cuda_stream),

@@ -47,6 +47,8 @@ class DeviceGuard {
 
 bool is_capturing(void* stream);
 
+void copy_on_gpu(void* target, const void* source, size_t bytes, void* stream);
+
 // Waits for the stream. Only KERNRT_CHECK=1 leads here.
 void copy_to_host(void* host, const void* device, size_t bytes, void* stream);
 

@@ -20,6 +20,7 @@ std::string describe_gpu(int) { refuse(); }
 DeviceGuard::DeviceGuard(int) { refuse(); }
 DeviceGuard::~DeviceGuard() = default;
 bool is_capturing(void*) { refuse(); }
+void copy_on_gpu(void*, const void*, size_t, void*) { refuse(); }
 void copy_to_host(void*, const void*, size_t, void*) { refuse(); }
 
 }  // namespace kernrt
