@@ -1,4 +1,4 @@
-"""Other libraries' attention on the same inputs. Each plans once and returns one call for each layer."""
+"""Other ways to compute attention on the same inputs. Each plans once and returns one call for each layer."""
 
 from collections.abc import Callable
 from functools import partial
@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.attention import Inputs, Layer, Shape, indptr_of
+from benchmarks.attention import Inputs, Layer, Shape, indptr_of, make_attention
 from benchmarks.harness import Tensor
 from benchmarks.peers import import_flashinfer
 from benchmarks.timing import Call
@@ -131,6 +131,27 @@ def pytorch_contiguous(backend: str, inputs: Inputs) -> list[Call]:
     return [partial(run, *heads_first(layer)) for layer in inputs.layers]
 
 
+def kernrt_in_turn(inputs: Inputs) -> list[Call]:
+    """One call for the first request, a prompt, and one for the decodes that follow it."""
+    shape, attention = inputs.shape, make_attention(inputs.shape)
+    rows = shape.qo_lens[0]
+    prompt = attention.plan(
+        inputs.kv_lens[:1], qo_indptr=inputs.qo_indptr[:2], max_tokens=rows, max_kv_len=shape.kv_lens[0]
+    )
+    decodes = attention.plan(inputs.kv_lens[1:], max_kv_len=max(shape.kv_lens[1:]))
+
+    def run(q: Tensor, k: Tensor, v: Tensor, out: Tensor) -> Tensor:
+        prompt.run(q[:rows], k, v, inputs.page_table[:1], out=out[:rows])
+        decodes.run(q[rows:], k, v, inputs.page_table[1:], out=out[rows:])
+        return out
+
+    return [partial(run, *layer, inputs.new_out()) for layer in inputs.layers]
+
+
+def _is_prompt_and_decodes(shape: Shape) -> bool:
+    return shape.qo_lens[0] > 1 and set(shape.qo_lens[1:]) == {1}
+
+
 def _is_dense_batch(shape: Shape) -> bool:
     is_uniform = len(set(shape.qo_lens)) == len(set(shape.kv_lens)) == 1
     return is_uniform and (shape.is_decode or shape.qo_lens == shape.kv_lens or not shape.causal)
@@ -150,4 +171,6 @@ PEERS = {
     "FlashInfer BatchAttention": Peer(flashinfer_batch_attention),
     "FlashInfer FA3, contiguous": Peer(flashinfer_fa3_contiguous),
     "cuDNN, contiguous": Peer(partial(pytorch_contiguous, "CUDNN_ATTENTION"), _is_dense_batch),
+    "PyTorch FA2, contiguous": Peer(partial(pytorch_contiguous, "FLASH_ATTENTION"), _is_dense_batch),
+    "kernrt, in turn": Peer(kernrt_in_turn, _is_prompt_and_decodes),
 }

@@ -164,7 +164,7 @@ def test_forced_schedules(backend, tuning):
     Batch(kv_lens[:5], [9, 1, 3, 8, 2], heads=(8, 4), head_dim=256, dtype="float16").verify(backend, **tuning)
 
 
-@pytest.mark.parametrize("cluster", [-1, 1, 2, pytest.param(8, marks=pytest.mark.sanitizer), 16])
+@pytest.mark.parametrize("cluster", [-1, 1, 2, pytest.param(8, marks=pytest.mark.sanitizer)])
 def test_a_cluster_for_each_request(backend, cluster):
     Batch([1100, 0, 3], head_dim=256, padding=2).verify(backend, cluster=cluster)
     plan = Batch([900] * 4, [8] * 4).plan(backend, promises=True, cluster=cluster, heads_per_cta=2)

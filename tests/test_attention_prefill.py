@@ -30,11 +30,32 @@ def test_every_compiled_kernel(backend, portable, head_dim, head_dim_v, dtype):
 
 
 @on(gpu=True)
+@head_dims
+@pytest.mark.parametrize("dtype", ["float16", pytest.param("bfloat16", marks=pytest.mark.sanitizer)])
+def test_scores_that_leap_above_all_before(backend, head_dim, head_dim_v, dtype):
+    """Hopper redoes a block whose weights grow too great: here first, middle and masked ones."""
+    batch = Batch([700, 500], [40, 33], heads=(4, 1), head_dim=head_dim, head_dim_v=head_dim_v, dtype=dtype)
+    batch.q[..., 0] = head_dim**0.5 * np.array([1, 0.25, 0, -1])
+    batch.q[8:16, :, 0] = 0
+    for keys in batch.keys:
+        keys[..., 0] = 0
+        for key, score in [(9, 24), (200, 33), (270, 52), (400, 200), (len(keys) - 20, 230)]:
+            keys[key : key + 3, :, 0] = score
+    batch.verify(backend, ctas=1)
+
+
+@on(gpu=True)
 @layouts
 @pytest.mark.parametrize(
     ("page_size", "head_dim", "head_dim_v"),
     [
-        *[(16, 192, 128), (32, 64, 64), (48, 128, 128), (256, 256, 256)],  # boxes of 16 keys
+        *[
+            (16, 192, 128),
+            (64, 64, 64),
+            (48, 128, 128),
+            (256, 128, 128),
+            (256, 256, 256),
+        ],  # boxes of 16 keys or more
         *[(8, 128, 128), (8, 256, 256), (24, 64, 64), (24, 192, 128)],  # boxes of 8
         *[(1, 64, 64), (1, 256, 256), (5, 128, 128), (5, 192, 128)],  # gathered
     ],

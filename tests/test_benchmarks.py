@@ -74,10 +74,7 @@ def run_benchmarks(*arguments):
 
 
 def test_floors():
-    floors = {
-        case.name: case.floor_us for name, suite in SUITES.items() if name != "host" for case in suite.cases
-    }
-    assert floors == pytest.approx(FLOORS, rel=5e-3)
+    assert {name: CASES[name].floor_us for name in FLOORS} == pytest.approx(FLOORS, rel=5e-3)
 
 
 def test_input_sets_exceed_the_cache_unless_they_are_tiny():
@@ -106,6 +103,13 @@ def test_pytorch_on_contiguous_copies_passes_the_attention_check(name):
     inputs = attention.make_inputs(SMALL_SHAPES[name], "cpu")
     assert attention_peers.PEERS["cuDNN, contiguous"].has_shape(inputs.shape)
     assert attention.checker(inputs)(attention_peers.pytorch_contiguous("MATH", inputs)[0]()) < TOLERANCE
+
+
+def test_a_prompt_and_decodes_in_turn_pass_the_attention_check():
+    inputs = attention.make_inputs(attention.Shape((40, 1, 1), (50, 17, 16), **SMALL), "cpu")
+    peer = attention_peers.PEERS["kernrt, in turn"]
+    assert peer.has_shape(inputs.shape)
+    assert attention.checker(inputs)(peer.make_calls(inputs)[0]()) < TOLERANCE
 
 
 def test_an_unwritten_row_fails_the_attention_check_though_it_is_not_compared():

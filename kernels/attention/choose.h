@@ -118,7 +118,10 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
                     (shape.max_request_rows() <= 64 || shape.group() > 16);
   const int32_t warps = short_warps(shape.head_dim);
   int32_t heads_per_cta = 1;
-  const int32_t wanted_heads = overrides.heads_per_cta > 0 ? overrides.heads_per_cta : 1;
+  // Neighbouring heads make longer runs for memory, but more pieces to merge.
+  const bool verifies = shape.max_qo_len > 1 && shape.max_request_rows() <= 64;
+  const bool pairs_heads = int64_t{shape.batch} * shape.kv_heads >= 128 && !verifies;
+  const int32_t wanted_heads = overrides.heads_per_cta > 0 ? overrides.heads_per_cta : pairs_heads ? 2 : 1;
   while (2 * heads_per_cta <= lesser(wanted_heads, warps) && shape.kv_heads % (2 * heads_per_cta) == 0) {
     heads_per_cta *= 2;
   }
@@ -138,15 +141,19 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
 // Clusters save a launch, but cannot lend a short request's CTAs to a long one. So they serve only where even
 // the longest request that the bounds allow loses nothing. Returns 0 elsewhere.
 inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gpu& gpu, int32_t wanted) {
+  constexpr int32_t kMaxCluster = 8;
   constexpr int32_t kStepsAtOnce = 4;  // that one CTA takes in about the time of a launch
   if (wanted < 0 || shape.batch == 0 || shape.batch > config.short_workers || launches_long(shape, config))
     return 0;
   const int32_t steps = ceil_div(shape.max_kv_len, config.short_step);
-  const int32_t most = lesser(gpu.arch >= 90 ? 16 : 1, config.short_workers / shape.batch);
+  const int32_t ctas_per_part = shape.batch * (shape.kv_heads / config.heads_per_cta);
+  // Clusters of more than two do not all start at once where they would have to share SMs.
+  const int32_t fitting =
+      lesser(config.short_workers / shape.batch, greater(2, gpu.sm_count / ctas_per_part));
+  const int32_t most = lesser(gpu.arch >= 90 ? kMaxCluster : 1, fitting);
   int32_t cluster = 1;
   while (2 * cluster <= most && cluster < (wanted > 0 ? wanted : steps)) cluster *= 2;
-  const bool fills_gpu = 4 * cluster * shape.kv_heads / config.heads_per_cta >= 3 * gpu.sm_count;
-  return wanted > 0 || fills_gpu || steps <= kStepsAtOnce * cluster ? cluster : 0;
+  return wanted > 0 || steps <= kStepsAtOnce * cluster ? cluster : 0;
 }
 
 inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Overrides& overrides,

@@ -5,6 +5,7 @@
 // with cp.async, which also zeroes the rows beyond the request: TMA would bring in whatever they hold.
 #pragma once
 
+#include "kernels/attention/tensor_maps.cuh"
 #include "kernels/attention/tiles.cuh"
 #include "kernels/common/hopper.cuh"
 
@@ -12,11 +13,9 @@ namespace kernrt::attention {
 
 inline constexpr int kLoaderWarps = 2, kProducerWarps = 2 * kLoaderWarps, kConsumerWarps = kLongRows / 16;
 
-struct TensorMaps {
-  // Axes: (head and column, slot, 128-byte line, group of 8 slots, page), so that a box lands as Tile has it.
-  CUtensorMap k, v;
-  int32_t box_rows;  // a multiple of 8 that divides a page and a block; 0 if there are no maps
-};
+// Q lies as one tile for each 128 bytes of its rows.
+using Line = Tile<64>;
+inline constexpr int kQueryLineBytes = kLongRows * Line::kRowBytes;
 
 template <class Head_, int kKeys_, int kStages_, bool kQueriesInRegisters_, int kFlags_ = 0>
 struct HopperStorage {
@@ -151,9 +150,12 @@ class HopperLoader {
   __device__ void open(const WorkItem& item) {
     if (lane_id_afresh() == 0) kept_item() = item;
     __syncwarp();
+    if constexpr (!Storage::kQueriesInRegisters && Storage::kQStages == 1) {
+      // The consumers will wait for this Q, which cannot be copied until they are done with the last.
 #pragma unroll 1
-    for (int row = warp_ * kWarpSize + lane_id_afresh(); row < kLongRows; row += kLoaderWarps * kWarpSize) {
-      if (const T* source = query_row<T>(params_, item, row)) prefetch_row<Head::kDim>(source);
+      for (int row = warp_ * kWarpSize + lane_id_afresh(); row < kLongRows; row += kLoaderWarps * kWarpSize) {
+        if (const T* source = query_row<T>(params_, item, row)) prefetch_row<Head::kDim>(source);
+      }
     }
   }
 
@@ -162,13 +164,22 @@ class HopperLoader {
     wants_queries_ = false;
     const auto turn = Storage::QTurn::after(item_turn_);
     storage_.q_ring.wait_drained(turn);
+    const WorkItem& item = kept_item();
+    char* tile = storage_.q[turn.stage()];
+    hopper::Barrier& filled = storage_.q_ring.filled[turn.stage()];
+    const auto last = params_.query_of(item.request.q_begin, head_, item.row_begin + kLongRows - 1);
+    if (maps_.has_q && params_.holds(item.request, last)) {
+      const auto first = params_.query_of(item.request.q_begin, head_, item.row_begin);
+      if (threadIdx.x == 0)
+        hopper::copy_box(tile, maps_.q, {0, first.head, first.token, 0, 0}, Storage::kQBytes, filled);
+    } else {
 #pragma unroll 1
-    for (int row = warp_ * kWarpSize; row < kLongRows; row += kLoaderWarps * kWarpSize) {
-      Rows::template gather<kWarpSize, kGatherUnroll>(
-          shared_address(storage_.q[turn.stage()]), row,
-          query_row<T>(params_, kept_item(), row + lane_id_afresh()));
+      for (int row = warp_ * kWarpSize; row < kLongRows; row += kLoaderWarps * kWarpSize) {
+        Line::gather<kWarpSize, kGatherUnroll, Head::kDim / 64, kQueryLineBytes>(
+            shared_address(tile), row, query_row<T>(params_, item, row + lane_id_afresh()));
+      }
+      hopper::hold_for_copies(filled);
     }
-    hopper::hold_for_copies(storage_.q_ring.filled[turn.stage()]);
     storage_.q_ring.mark_filled(turn);
   }
 

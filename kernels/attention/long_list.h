@@ -144,7 +144,7 @@ class LongList {
     int32_t fitting = 0;
     for (int32_t wave = 0; wave < ceil_div(tasks_, workers_); ++wave) {
       load += dealt_cost(worker, wave);
-      fitting += load <= share_ + kMergeCost + share_ / (params_.config.variant & 1 ? 64 : 32);
+      fitting += load <= share_ + kMergeCost + share_ / 32;
     }
     return fitting;
   }

@@ -5,10 +5,6 @@
 // Two named barriers make the consumers start their products in turn, so that one's softmax runs under the
 // other's products. The steps run on across the end of an item: its last P V goes with the next item's first
 // Q K^T.
-#include <cudaTypedefs.h>
-
-#include <numeric>
-
 #include "kernels/attention/hopper_loader.cuh"
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
@@ -29,7 +25,6 @@ class Consumer {
   using Head = Storage::Head;
   using T = Head::Element;
   static constexpr int kKeys = Storage::kKeys;
-  static constexpr bool kSpeculates = Storage::kQueriesInRegisters && !(Storage::kFlags & 1);
 
   // The large arrays are separate variables: in one object, the compiler would give up on registers for them.
   __device__ __forceinline__ static void run(const RunParams& params, Storage& storage, int warp) {
@@ -40,84 +35,46 @@ class Consumer {
   }
 
  private:
+  enum class Step { kFirstOfAll, kFirstOfItem, kLater };
+
   __device__ Consumer(const RunParams& params, Storage& storage, int warp, Fragment<kKeys>& scores,
                       uint32_t (&weights)[kKeys / 16][4], OnlineSoftmax<Head::kDimV>& rows)
       : params_(params), storage_(storage), warp_(warp), scores_(scores), weights_(weights), rows_(rows) {}
 
   __device__ __forceinline__ void follow_items() {
     if (warp_ / 4 == 1) pass_turn();
-    open_item();
+    take_queries();
     start_scores();
     pass_turn();
+    read_item();
     cute::warpgroup_wait<0>();
-    weigh_scores();
-    wait_for_next_keys();
-    pack_weights<T>(weights_, scores_);
+    end_step<Step::kFirstOfAll>();
     rows_.sums = {};
 
     while (true) {
-      if constexpr (kSpeculates) run_plain_steps();
       while (key_ < key_end_) {
         start_step();
-        const bool rescale = weigh_scores();
-        end_step();
-        if (rescale) rows_.rescale();
+        cute::warpgroup_wait<1>();
+        end_step<Step::kLater>();
       }
       if (uniform(item(item_turn_).next) == kNone) break;
       ++item_turn_;
-      open_item();
+      take_queries();
       start_step();
+      read_item();
       const RowTotals ended = rows_.totals(params_.scale_log2);
-      rows_.restart();
-      weigh_scores();
-      end_step();
+      cute::warpgroup_wait<1>();
+      end_step<Step::kFirstOfItem>();
       write_long_rows<Head>(params_, item(item_turn_ - 1), 16 * warp_, rows_.sums, ended);
       rows_.sums = {};
     }
 
     start_values();
+    const RowTotals ended = rows_.totals(params_.scale_log2);
     cute::warpgroup_wait<0>();
     pin(rows_.sums.values);
-    write_long_rows<Head>(params_, item(item_turn_), 16 * warp_, rows_.sums,
-                          rows_.totals(params_.scale_log2));
+    write_long_rows<Head>(params_, item(item_turn_), 16 * warp_, rows_.sums, ended);
     if (warp_ / 4 == 0) wait_for_turn();  // takes the other's last pass, to leave the barrier clear
-  }
-
-  // The steps that need no mask. The warps of a group must agree on them, to issue the same WGMMA
-  // instructions.
-  __device__ __forceinline__ void run_plain_steps() {
-    const int end = unmasked_end_ - kKeys;
-    while (key_ <= end) {
-      start_step();
-      pin(scores_.values);
-      const bool served = rows_.try_weigh(scores_, params_.scale_log2);
-      // This branch keeps the assembler from moving the wait for the product ahead of the exponentials.
-      if (served && key_ + kKeys < key_end_) storage_.k_ring.wait_filled(k_turn_.next());
-      end_values();
-      if (!served) {
-        redo_scores();
-        if (rows_.weigh(scores_, params_.scale_log2)) rows_.rescale();
-        if (key_ + kKeys < key_end_) storage_.k_ring.wait_filled(k_turn_.next());
-      }
-      release_keys();
-      pack_weights<T>(weights_, scores_);
-    }
-  }
-
-  // With mma.sync, which one warp can issue alone.
-  __device__ __forceinline__ void redo_scores() {
-    Fragment<kKeys> redone[1];
-    multiply_keys<Head>(redone, k_address(), [&](int, int step, uint32_t (&q)[4]) {
-#pragma unroll
-      for (int i = 0; i < 4; ++i) q[i] = queries_[step][i];
-    });
-    scores_ = redone[0];
-  }
-
-  __device__ void release_keys() {
-    storage_.k_ring.mark_drained(k_turn_);
-    k_turn_ = k_turn_.next();
-    key_ += kKeys;
   }
 
   __device__ uint32_t k_address() const { return shared_address(storage_.k[k_turn_.stage()]); }
@@ -134,38 +91,47 @@ class Consumer {
   __device__ Storage::QTurn q_turn() const { return Storage::QTurn::after(item_turn_); }
   __device__ uint32_t q_address() const { return shared_address(storage_.q[q_turn().stage()]); }
 
-  __device__ __forceinline__ void open_item() {
+  // 16 columns of this warp's rows of Q.
+  __device__ void load_queries(uint32_t (&fragment)[4], int step, int lane) const {
+    const uint32_t address = q_address() + 16 * warp_ * Line::kRowBytes + Line::rows_first(lane);
+    load_matrices(fragment, Line::advance(address, step % 4) + step / 4 * kQueryLineBytes);
+  }
+
+  __device__ __forceinline__ void take_queries() {
     storage_.q_ring.wait_filled(q_turn());
-    const WorkItem& opened = item(item_turn_);
-    key_ = uniform(opened.key_begin);
-    key_end_ = uniform(opened.key_end);
-    unmasked_end_ = uniform(visible_to_row(params_, opened, warp_ / 4 * 64));
     if constexpr (Storage::kQueriesInRegisters) {
-      const uint32_t address =
-          q_address() + 16 * warp_ * Head::KeyTile::kRowBytes + Head::KeyTile::rows_first();
+      const int lane = lane_id_afresh();
 #pragma unroll
-      for (int step = 0; step < Head::kDim / 16; ++step)
-        load_matrices(queries_[step], Head::KeyTile::advance(address, step));
-      storage_.q_ring.mark_drained(q_turn());
+      for (int step = 0; step < Head::kDim / 16; ++step) load_queries(queries_[step], step, lane);
     } else {
       fence_for_wgmma();
     }
     storage_.k_ring.wait_filled(k_turn_);
   }
 
+  // While the item's first product runs.
+  __device__ __forceinline__ void read_item() {
+    if constexpr (Storage::kQueriesInRegisters) storage_.q_ring.mark_drained(q_turn());
+    const WorkItem& opened = item(item_turn_);
+    key_ = uniform(opened.key_begin);
+    key_end_ = uniform(opened.key_end);
+    unmasked_end_ = uniform(visible_to_row(params_, opened, 16 * warp_));
+  }
+
   __device__ __forceinline__ void start_scores() {
-    constexpr int kGroupBytes = 8 * Head::KeyTile::kRowBytes;
-    const SharedMatrix q(q_address() + warp_ / 4 * 8 * kGroupBytes, kGroupBytes, kLineStride);
-    const SharedMatrix k(k_address(), kGroupBytes, kLineStride);
+    const SharedMatrix q(q_address() + warp_ / 4 * 64 * Line::kRowBytes, 8 * Line::kRowBytes,
+                         kQueryLineBytes);
+    const SharedMatrix k(k_address(), 8 * Head::KeyTile::kRowBytes, kLineStride);
     wait_for_turn();
     cute::warpgroup_arrive();
 #pragma unroll
     for (int step = 0; step < Head::kDim / 16; ++step) {
-      const uint32_t offset = Head::KeyTile::advance(0, step);
+      const uint64_t keys = k.at(Head::KeyTile::advance(0, step));
       if constexpr (Storage::kQueriesInRegisters) {
-        start_product<T, Major::K>(scores_.values, queries_[step], k.at(offset), step > 0);
+        start_product<T, Major::K>(scores_.values, queries_[step], keys, step > 0);
       } else {
-        start_product<T, Major::K>(scores_.values, q.at(offset), k.at(offset), step > 0);
+        const uint64_t queries = q.at(Line::advance(0, step % 4) + step / 4 * kQueryLineBytes);
+        start_product<T, Major::K>(scores_.values, queries, keys, step > 0);
       }
     }
     cute::warpgroup_commit_batch();
@@ -186,42 +152,61 @@ class Consumer {
     cute::warpgroup_commit_batch();
   }
 
-  // Returns with the scores ready and the product with V still running.
   __device__ __forceinline__ void start_step() {
     start_scores();
     start_values();
     pass_turn();
-    cute::warpgroup_wait<1>();
   }
 
-  // Returns whether the sums must be rescaled before the weights join them.
-  __device__ __forceinline__ bool weigh_scores() {
+  // Turns the finished scores into weights, and awaits the product with V.
+  template <Step kStep>
+  __device__ __forceinline__ void end_step() {
     pin(scores_.values);
-    const int first_key = key_;
-    release_keys();
-    if (!Storage::kQueriesInRegisters && key_ >= key_end_) storage_.q_ring.mark_drained(q_turn());
-    if (key_ > unmasked_end_) mask_long_rows(params_, item(item_turn_), 16 * warp_, first_key, scores_);
-    return rows_.weigh(scores_, params_.scale_log2);
-  }
-
-  __device__ void wait_for_next_keys() {
+    mask();
+    if constexpr (kStep != Step::kLater) rows_.restart_from(scores_);
+    const bool served = rows_.template try_weigh<T>(scores_, params_.scale_log2);
+    // This branch also keeps the assembler from moving the wait for the product ahead of the exponentials.
+    if (served) release_keys();
+    if constexpr (kStep != Step::kFirstOfAll) {
+      cute::warpgroup_wait<0>();
+      pin(rows_.sums.values);
+      pin(weights_);
+      storage_.v_ring.mark_drained(v_turn_);
+      v_turn_ = v_turn_.next();
+    }
+    if (!served) {
+      redo_scores();
+      mask();
+      if (rows_.weigh(scores_, params_.scale_log2) && kStep == Step::kLater) rows_.rescale();
+      release_keys();
+    }
+    pack_weights<T>(weights_, scores_);
     if (key_ < key_end_) storage_.k_ring.wait_filled(k_turn_);
   }
 
-  __device__ __forceinline__ void end_step() {
-    // No mass is negative. The test keeps the assembler from moving the wait for the product ahead of the
-    // exponentials, which should run under it.
-    if (!(rows_.mass[0] + rows_.mass[1] < 0.f)) wait_for_next_keys();
-    end_values();
-    pack_weights<T>(weights_, scores_);
+  __device__ __forceinline__ void mask() {
+    if (key_ + kKeys > unmasked_end_) mask_long_rows(params_, item(item_turn_), 16 * warp_, key_, scores_);
   }
 
-  __device__ __forceinline__ void end_values() {
-    cute::warpgroup_wait<0>();
-    pin(rows_.sums.values);
-    pin(weights_);
-    storage_.v_ring.mark_drained(v_turn_);
-    v_turn_ = v_turn_.next();
+  // With mma.sync, which one warp can issue alone.
+  __device__ __forceinline__ void redo_scores() {
+    Fragment<kKeys> redone[1];
+    multiply_keys<Head>(redone, k_address(), [&](int, int step, uint32_t (&q)[4]) {
+      if constexpr (Storage::kQueriesInRegisters) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) q[i] = queries_[step][i];
+      } else {
+        load_queries(q, step, lane_id());
+      }
+    });
+    scores_ = redone[0];
+  }
+
+  __device__ __forceinline__ void release_keys() {
+    storage_.k_ring.mark_drained(k_turn_);
+    k_turn_ = k_turn_.next();
+    key_ += kKeys;
+    if (!Storage::kQueriesInRegisters && key_ >= key_end_) storage_.q_ring.mark_drained(q_turn());
   }
 
   const RunParams& params_;
@@ -249,6 +234,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     storage.k_ring.init(kLoaderWarps, kConsumerWarps);
     storage.v_ring.init(kLoaderWarps, kConsumerWarps);
     fence_for_wgmma();
+    if (maps.has_q) cute::prefetch_tma_descriptor(&maps.q);
     if (maps.box_rows > 0) {
       cute::prefetch_tma_descriptor(&maps.k);
       cute::prefetch_tma_descriptor(&maps.v);
@@ -277,46 +263,6 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-// False for strides that a tensor map cannot hold.
-bool encode(CUtensorMap& map, const RunParams& params, const KvArray& array, int dim, int box_rows) {
-  static const auto encode_tiled = [] {
-    void* function = nullptr;
-    check_cuda(
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
-        "finding the driver's functions");
-    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
-  }();
-  const PageTable& table = params.table;
-  const int64_t slots = table.form == PageTable::Form::kPacked ? table.extent : table.page_size.value();
-  const int64_t columns = (params.shape.kv_heads - 1) * array.head_stride + 64;
-  if (array.head_stride < 0 || columns > INT32_MAX || array.slot_stride <= 0 || array.page_stride < 0)
-    return false;
-  auto as_size = [](int64_t value) { return static_cast<cuuint64_t>(value); };
-  const cuuint64_t sizes[] = {as_size(columns), as_size(slots), as_size(dim / 64), as_size(box_rows / 8),
-                              as_size(table.pages)};
-  const cuuint64_t strides[] = {as_size(2 * array.slot_stride), 128, as_size(16 * array.slot_stride),
-                                as_size(2 * array.page_stride)};
-  const cuuint32_t box[] = {64, 8, static_cast<cuuint32_t>(sizes[2]), static_cast<cuuint32_t>(sizes[3]), 1},
-                   steps[] = {1, 1, 1, 1, 1};
-  return encode_tiled != nullptr &&
-         encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(array.data), sizes, strides,
-                      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
-}
-
-TensorMaps tensor_maps(const RunParams& params) {
-  const int block = params.config.long_step;
-  const int common =
-      params.table.form == PageTable::Form::kPacked ? block : std::gcd(block, params.table.page_size.value());
-  TensorMaps maps{.box_rows = common % 8 == 0 ? common : 0};
-  if (maps.box_rows == 0 || !encode(maps.k, params, params.k, params.shape.head_dim, maps.box_rows) ||
-      !encode(maps.v, params, params.v, params.shape.head_dim_v, maps.box_rows) ||
-      params.config.variant & 4) {
-    maps.box_rows = 0;
-  }
-  return maps;
-}
-
 }  // namespace
 
 void launch_long_sm90(const RunParams& params, const Stream& stream) {
@@ -329,13 +275,12 @@ void launch_long_sm90(const RunParams& params, const Stream& stream) {
     };
     if constexpr (std::is_same_v<typename Head::Element, BFloat16> && Head::kDim <= 128) {
       if constexpr (Head::kDim == 64)
-        if (params.config.variant & 8)
-          return go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim, 8), 4, true>>();
-      if (params.config.variant & 64)
+        if (params.config.variant & 8) return go.template operator()<HopperStorage<Head, 128, 4, true>>();
+      if (params.config.variant & 16)
         return go.template
-        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, true, 1>>();
+        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, false>>();
       if (params.config.variant & 32)
-        return go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim), 2, true>>();
+        return go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim), 2, Head::kDim == 64>>();
     }
     go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim),
                                          Head::kDim == 64    ? 4

@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
   int lanes = 1;
   while (lanes < kWarpSize && lanes * kLoadsInFlight < job.slots) lanes *= 2;
   const int warp_quads = kWarpSize / lanes;
-  if (params.config.variant & 2) let_successor_start();
+  let_successor_start();
   wait_for_predecessor();
 
   for (int first = job.share * share + threadIdx.x / kWarpSize * warp_quads; first < end;

@@ -32,7 +32,7 @@ KERNRT_HD void plan_short_list(const PlanParams& params, Team& team, int32_t cou
   const Schedule& schedule = params.schedule;
   const int32_t launched = params.config.short_workers;
   // The division of the SMs leaves no worker to spare.
-  if (workers == launched && !(params.config.variant & 1)) workers = aligned_workers(count, workers);
+  if (workers == launched) workers = aligned_workers(count, workers);
   // With few requests, every worker starts about one item.
   const int32_t item_cost = count < workers ? 0 : kItemCost;
   const int64_t cost = steps + count * item_cost;

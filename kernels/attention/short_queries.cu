@@ -63,14 +63,14 @@ __device__ void prefetch_first_keys(const RunParams& params) {
     return;
   }
   const KeyFinder finder(params.table, item, params.config.short_step);
-  const int steps = params.config.variant >> 8 & 3, stride = 64 >> (params.config.variant >> 10 & 3);
+  const int steps = params.config.variant & 512 ? 3 : 2;
   for (int at = lane_id(); at < steps * kKeys; at += kWarpSize) {
     const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
     const KeyPlace place =
         finder.look_up(params.table, key, key < lesser(item.key_end, request.kv_len)).checked(params.table);
     if (place.slot < 0) continue;
-    prefetch_row<Head::kDim>(params.k.at<T>(place, role.head), stride);
-    prefetch_row<Head::kDimV>(params.v.at<T>(place, role.head), stride);
+    prefetch_row<Head::kDim>(params.k.at<T>(place, role.head));
+    prefetch_row<Head::kDimV>(params.v.at<T>(place, role.head));
   }
 }
 
@@ -91,7 +91,7 @@ class Loader {
     const KeyPlace place = lookup_.checked(params_.table);
     const bool has_keys = key_ + role_.first_key < key_end_;
     key_ += params_.config.short_step;
-    if (!(params_.config.variant & 4)) look_up();  // before the copies, since loads return in order
+    look_up();  // before the copies, since loads return in order
     if (has_keys) {
       const CachePolicy policy = CachePolicy::streaming();
       Head::KeyTile::template gather<kKeys>(stage_address, 0, key_row<T>(params_, place, role_.head), policy);
@@ -100,11 +100,6 @@ class Loader {
     }
     commit_copies();
 
-    if (params_.config.variant & 4) {
-      look_up();
-      if (lookup_.page_low == 0xfffffff0) __nanosleep(1);
-    }
-    if (params_.config.variant & 8 && lookup_.page_low == 0xfffffff0) __nanosleep(1);
     const bool last = key_ >= key_end_;
     last_steps_ = (last_steps_ & ~(1u << stage)) | last << stage;
     if (!last) return;
@@ -291,16 +286,17 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
   if (params.config.overlap) {
     let_successor_start();
   } else {
-    if (kLaunchesEarly && params.config.variant >> 8) prefetch_first_keys<Head>(params);
+    if (kLaunchesEarly && !(params.config.variant & 256)) prefetch_first_keys<Head>(params);
     wait_for_predecessor();
   }
-  const WorkItem first = params.schedule.short_items[blockIdx.y];
-  if (has_first_item(params.schedule, first)) follow_items<Head, kTiles>(params, first);
+  const WorkItem first = load_from_l2(&params.schedule.short_items[blockIdx.y]);
+  const Header header = load_from_l2(params.schedule.header);
   const int cta = blockIdx.y * gridDim.x + blockIdx.x;
-  if (params.config.overlap && cta == 0) wait_for_predecessor();
   if (params.config.cluster > 0)
-    fill_unscheduled_rows<typename Head::Element>(params, *params.schedule.header, cta,
-                                                  gridDim.x * gridDim.y);
+    fill_unscheduled_rows<typename Head::Element>(params, header, cta, gridDim.x * gridDim.y);
+  if (header.fingerprint == params.schedule.fingerprint && first.request_index != kNone)
+    follow_items<Head, kTiles>(params, first);
+  if (params.config.overlap && cta == 0) wait_for_predecessor();
 }
 
 }  // namespace

@@ -27,11 +27,15 @@ __device__ __forceinline__ int lane_column() { return lane_id() % 4 * 2; }
 // Hides, in one of this lane's two rows, the columns from `visible` on.
 template <int kKeys>
 __device__ __forceinline__ void mask_row(Fragment<kKeys>& scores, int half, int visible) {
-  visible -= lane_column();
+  // As bits, several of which one instruction turns into predicates.
+  const int shown = (visible >> 3) * 2 + clamped((visible & 7) - lane_column(), 0, 2);
 #pragma unroll
-  for (int group = 0; group < kKeys / 8; ++group) {
-    if (8 * group >= visible) scores.values[group][2 * half] = -INFINITY;
-    if (8 * group + 1 >= visible) scores.values[group][2 * half + 1] = -INFINITY;
+  for (int first = 0; first < kKeys / 4; first += 32) {
+    const uint32_t hidden = __funnelshift_lc(0, ~0u, greater(shown - first, 0));
+#pragma unroll
+    for (int at = first; at < lesser(first + 32, kKeys / 4); ++at) {
+      if (hidden & 1u << (at - first)) scores.values[at / 2][2 * half + at % 2] = -INFINITY;
+    }
   }
 }
 
@@ -47,6 +51,12 @@ __device__ __forceinline__ void mask_long_rows(const RunParams& params, const Wo
   const int row = first_row + lane_id_afresh() / 4;
   mask_row(scores, 0, visible_to_row(params, item, row) - first_key);
   mask_row(scores, 1, visible_to_row(params, item, row + 8) - first_key);
+}
+
+// Of the four lanes that share a row.
+__device__ __forceinline__ float greatest_in_quad(float value) {
+  value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
+  return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
 // What to subtract from scores before exp2. A row that has seen no key must not compute -inf minus -inf.
@@ -97,9 +107,7 @@ struct OnlineSoftmax {
       float base[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        highest[half] = fmaxf(highest[half], __shfl_xor_sync(kAllLanes, highest[half], 1));
-        highest[half] = fmaxf(highest[half], __shfl_xor_sync(kAllLanes, highest[half], 2));
-        const float moved = fmaxf(peak[half], highest[half]);
+        const float moved = fmaxf(peak[half], greatest_in_quad(highest[half]));
         base[half] = exponent_base(moved);
         decay[half] = approximate_exp2((peak[half] - base[half]) * scale_log2);
         peak[half] = moved;
@@ -120,9 +128,10 @@ struct OnlineSoftmax {
   // The same as weigh, but it looks for no maximum: a weight that is too great shows in the sum. If it
   // returns false, as it does for a whole warp or not at all, the scores are lost and nothing else has
   // changed.
-  template <int kKeys>
+  template <class T, int kKeys>
   __device__ __forceinline__ bool try_weigh(Fragment<kKeys>& scores, float scale_log2) {
-    constexpr float kMaxSum = 1 << 15;  // within fp16's range
+    // Within fp16's range. bf16 has room to fail more rarely, and to leave the sums most of theirs.
+    constexpr float kMaxSum = std::is_same_v<T, Half> ? 0x1p15f : 0x1p30f;
     const float offset[2] = {peak[0] * scale_log2, peak[1] * scale_log2};
     float added[2];
 #pragma unroll
@@ -153,10 +162,15 @@ struct OnlineSoftmax {
     return totals;
   }
 
-  // Begins other rows. The sums are left for the caller to read and clear.
-  __device__ __forceinline__ void restart() {
-    peak[0] = peak[1] = -INFINITY;
-    mass[0] = mass[1] = 0.f;
+  // Begins other rows, with the greatest of their first eight scores as a peak for try_weigh. The sums are
+  // left for the caller to read and clear.
+  template <int kKeys>
+  __device__ __forceinline__ void restart_from(Fragment<kKeys>& scores) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      peak[half] = greatest_in_quad(fmaxf(scores[2 * half], scores[2 * half + 1]));
+      mass[half] = 0.f;
+    }
   }
 };
 

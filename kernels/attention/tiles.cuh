@@ -30,26 +30,30 @@ struct Tile {
   }
 
   // What this lane gives ldmatrix, for Q and V and for K, whose matrices come in another order.
-  __device__ static uint32_t rows_first() { return offset(lane_id() % 16, lane_id() / 16); }
+  __device__ static uint32_t rows_first(int lane = lane_id()) { return offset(lane % 16, lane / 16); }
   __device__ static uint32_t columns_first() {
     return offset(lane_id() % 8 + lane_id() / 16 * 8, lane_id() / 8 % 2);
   }
 
   // One warp fills kRows rows from `first_row` on. Lane r names the source of row r; a null one gives zeros.
-  template <int kRows, int kUnroll = kRows / 4, class... Policy>
+  template <int kRows, int kUnroll = kRows / 4, int kLines = kDim / 64, int kLineBytes = kLineStride,
+            class... Policy>
   __device__ static void gather(uint32_t tile, int first_row, const void* lane_source, Policy... policy) {
     const int lane = lane_id_afresh(), lane_row = lane / 8, chunk = lane % 8;
     if constexpr (kRows % 8 == 0) tile += first_row * kRowBytes, first_row = 0;
+    const uint32_t unswizzled = tile + lane_row * 128 + chunk * 16;
 #pragma unroll kUnroll
     for (int pass = 0; pass < kRows / 4; ++pass) {
       const uintptr_t source =
           __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(lane_source), 4 * pass + lane_row);
-      // A pass lies in one half of a group of 8 rows.
+      // A pass lies in one half of a group of 8 rows. The XOR must come after `tile` is added: see
+      // copy_async.
       const int row = first_row + 4 * pass;
-      const uint32_t target = tile + (row & ~7) * kRowBytes + (offset(lane_row, chunk) ^ (row & 4) * 144);
+      const uint32_t target =
+          (unswizzled ^ (lane_row + (row & 4)) * 16) + (row & ~7) * kRowBytes + (row & 4) * 128;
 #pragma unroll
-      for (int line = 0; line < kRowBytes / 128; ++line) {
-        copy_async(target + line * kLineStride,
+      for (int line = 0; line < kLines; ++line) {
+        copy_async(target + line * kLineBytes,
                    reinterpret_cast<const void*>(source + 16 * chunk + 128 * line), source != 0, policy...);
       }
     }
@@ -57,8 +61,9 @@ struct Tile {
 };
 
 template <int kDim, class T>
-__device__ void prefetch_row(const T* row, int stride = 64) {
-  for (int column = 0; column < kDim; column += stride) prefetch(row + column);
+__device__ void prefetch_row(const T* row) {
+#pragma unroll
+  for (int column = 0; column < kDim; column += kPrefetchBytes / sizeof(T)) prefetch(row + column);
 }
 
 // scores = Q K^T. `query(tile, step, fragment)` supplies 16 columns of a tile of Q.

@@ -28,6 +28,8 @@ __device__ __forceinline__ void copy_async(uint32_t target, const void* source, 
                : "memory");
 }
 
+// ptxas 13.0 makes an illegal instruction of this if it can split a warp-uniform term off `target`. CI looks
+// for one.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool wanted,
                                            CachePolicy policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
@@ -44,7 +46,7 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
-// For reads before wait_for_predecessor(), when L1 may hold stale lines.
+// All its loads start at once, and it sees no stale line even before wait_for_predecessor().
 template <class Record>
 __device__ Record load_from_l2(const Record* source) {
   int4 words[sizeof(Record) / sizeof(int4)];
@@ -55,6 +57,8 @@ __device__ Record load_from_l2(const Record* source) {
   memcpy(&record, words, sizeof record);
   return record;
 }
+
+inline constexpr int kPrefetchBytes = 64;
 
 __device__ __forceinline__ void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));

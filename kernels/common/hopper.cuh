@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cuda.h>
+#include <cudaTypedefs.h>
 #include <cutlass/arch/barrier.h>
 #include <cutlass/arch/reg_reconfig.h>
 
@@ -77,6 +78,36 @@ struct Ring {
   }
 };
 
+// In 16-bit elements. The first axis must be dense.
+struct MapAxis {
+  int64_t size, stride, box;
+};
+
+// Makes a map whose boxes land swizzled by 128 bytes. False for sizes or strides that a map cannot hold.
+inline bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)[5]) {
+  static const auto encode_tiled = [] {
+    void* function = nullptr;
+    check_cuda(
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault),
+        "finding the driver's functions");
+    return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
+  }();
+  cuuint64_t sizes[5], strides[5];
+  cuuint32_t box[5], steps[5];
+  for (int at = 0; at < 5; ++at) {
+    const MapAxis& axis = axes[at];
+    if (axis.size < 1 || axis.size > INT32_MAX || (axis.size > 1 && axis.stride <= 0)) return false;
+    sizes[at] = axis.size;
+    strides[at] = axis.size > 1 ? 2 * axis.stride : 128;
+    box[at] = static_cast<cuuint32_t>(axis.box);
+    steps[at] = 1;
+  }
+  return encode_tiled != nullptr &&
+         encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(data), sizes, strides + 1,
+                      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+}
+
 // Starts the copy of one box of `bytes`, and holds the barrier open until it has landed.
 __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, const int32_t (&at)[5],
                                          uint32_t bytes, Barrier& barrier) {
@@ -122,7 +153,6 @@ struct Atoms;
 KERNRT_WGMMA_WIDTH(64)
 KERNRT_WGMMA_WIDTH(80)
 KERNRT_WGMMA_WIDTH(128)
-KERNRT_WGMMA_WIDTH(176)
 KERNRT_WGMMA_WIDTH(192)
 KERNRT_WGMMA_WIDTH(256)
 #undef KERNRT_WGMMA_WIDTH

@@ -68,7 +68,7 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;  // dynamic; above 48 KB, the same at every launch of a kernel
-  dim3 cluster = 1;      // up to 16 CTAs; sm_90 and later
+  dim3 cluster = 1;      // up to 8 CTAs; sm_90 and later
 };
 
 // An empty grid launches nothing.
@@ -76,17 +76,13 @@ template <auto kKernel, class... Args>
 void launch(const LaunchShape& shape, const Stream& stream, const Args&... args) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return;
 
-  auto set_once = [&](std::atomic<uint64_t>& gpus_done, cudaFuncAttribute attribute, int value) {
-    const uint64_t gpu_bit = uint64_t{1} << stream.gpu.index;
-    if (gpus_done.load() & gpu_bit) return;
-    check_cuda(cudaFuncSetAttribute(kKernel, attribute, value), "preparing a kernel");
-    gpus_done |= gpu_bit;
-  };
-  static std::atomic<uint64_t> gpus_with_large_shared, gpus_with_large_clusters;
-  const unsigned cluster_size = shape.cluster.x * shape.cluster.y * shape.cluster.z;
-  if (shape.shared_bytes > 48 * 1024)
-    set_once(gpus_with_large_shared, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes);
-  if (cluster_size > 8) set_once(gpus_with_large_clusters, cudaFuncAttributeNonPortableClusterSizeAllowed, 1);
+  static std::atomic<uint64_t> prepared_gpus;
+  const uint64_t gpu_bit = uint64_t{1} << stream.gpu.index;
+  if (shape.shared_bytes > 48 * 1024 && !(prepared_gpus.load() & gpu_bit)) {
+    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
+               "preparing a kernel");
+    prepared_gpus |= gpu_bit;
+  }
 
   cudaLaunchAttribute attributes[2];
   unsigned count = 0;
@@ -94,7 +90,7 @@ void launch(const LaunchShape& shape, const Stream& stream, const Args&... args)
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[count++].val.programmaticStreamSerializationAllowed = 1;
   }
-  if (cluster_size > 1) {
+  if (shape.cluster.x * shape.cluster.y * shape.cluster.z > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
   }
