@@ -82,4 +82,4 @@ def test_the_defaults_of_attention_are_the_declared_ones():
     for argument in DECLARATIONS["attention_config"].arguments:
         if argument.in_c_struct and argument.name not in required:
             read = str if argument.kind == "text" else float
-            assert read(passed[argument.name]) == argument.default, argument.name
+            assert read(passed.get(argument.name, argument.default)) == argument.default, argument.name

@@ -150,7 +150,6 @@ void AttentionConfig::declare(Declaration& record) const {
   record.option("_cluster", cluster, "").not_in_c_struct();
   record.option("_portable", portable, "").not_in_c_struct();
   record.option("_sm_bytes_per_ns", sm_bytes_per_ns, "").not_in_c_struct();
-  record.option("_variant", variant, "").not_in_c_struct();
 }
 
 AttentionSpec AttentionConfig::checked() const {
@@ -173,8 +172,7 @@ AttentionSpec AttentionConfig::checked() const {
       .overrides = {bounded("_ctas", ctas, 0, kMaxCtas), bounded("_heads_per_cta", heads_per_cta, 0, 4),
                     bounded("_min_share", min_share, 0, INT32_MAX), bounded("_cluster", cluster, -1, 16),
                     bounded("_portable", portable, 0, 1),
-                    bounded("_sm_bytes_per_ns", sm_bytes_per_ns, -1, INT32_MAX),
-                    static_cast<int32_t>(variant)},
+                    bounded("_sm_bytes_per_ns", sm_bytes_per_ns, -1, INT32_MAX)},
       .head_major = is_head_major(layout),
       .sm_scale = sm_scale == 0 ? 1 / std::sqrt(static_cast<double>(head_dim)) : sm_scale,
   };

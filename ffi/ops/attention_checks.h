@@ -20,8 +20,7 @@ struct AttentionConfig {
   std::string_view dtype = "bfloat16", layout = "NHD";
   bool causal = false;
   double sm_scale = 0;
-  int64_t ctas = 0, heads_per_cta = 0, min_share = 0, cluster = 0, portable = 0, sm_bytes_per_ns = 0,
-          variant = 0;
+  int64_t ctas = 0, heads_per_cta = 0, min_share = 0, cluster = 0, portable = 0, sm_bytes_per_ns = 0;
 
   void declare(Declaration& record) const;
   AttentionSpec checked() const;

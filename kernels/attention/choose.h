@@ -32,12 +32,10 @@ inline constexpr int32_t kLongRows = 128;
 
 // Keys in a block of the long-query kernels: the most whose scores fit in registers and shared memory.
 KERNRT_HD constexpr int32_t portable_keys(int32_t head_dim) {
-  return head_dim == 64 ? 64 : head_dim == 128 ? 48 : 32;
+  return head_dim == 256 ? 32 : head_dim == 128 ? 48 : 64;
 }
-KERNRT_HD constexpr int32_t hopper_keys(int32_t head_dim, int32_t variant = 0) {
-  if (head_dim == 128) return 128;
-  if (head_dim == 64) return variant & 8 ? 128 : 192;
-  return head_dim == 256 ? 80 : 128;
+KERNRT_HD constexpr int32_t hopper_keys(int32_t head_dim) {
+  return head_dim == 256 ? 80 : head_dim == 64 ? 192 : 128;
 }
 
 // The short-query kernel: each warp streams its own tiles of 16 or 32 keys through this much shared memory.
@@ -73,7 +71,6 @@ struct Config {
   int32_t long_step, long_workers;
   bool splits_long;  // not where all requests are too short to repay a merge
   Overlap overlap;
-  int32_t variant;
 };
 
 // What a run launches. It always has a mainloop, and whichever launch is last fills the unscheduled rows.
@@ -103,7 +100,6 @@ struct Overrides {
   int32_t cluster = 0;          // -1 for none
   int32_t portable = 0;         // 1 keeps Hopper off its own kernel
   int32_t sm_bytes_per_ns = 0;  // -1 runs the two lists in turn
-  int32_t variant = 0;
 };
 
 inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_bytes_per_sm,
@@ -132,9 +128,8 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
       .short_workers = greater(1, ctas / (shape.kv_heads / heads_per_cta)),
       .min_share = overrides.min_share > 0 ? overrides.min_share : 1,
       .long_step = 2 * portable_keys(shape.head_dim),
-      .long_workers = resident(shape.head_dim <= 128 && shared_bytes_per_sm >= 128 * 1024 ? 2 : 1),
+      .long_workers = resident(shape.head_dim <= 128 && shared_bytes_per_sm >= 164 * 1024 ? 2 : 1),
       .splits_long = shape.max_kv_len > 512,
-      .variant = overrides.variant,
   };
 }
 
@@ -159,17 +154,19 @@ inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gp
 inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Overrides& overrides,
                               Config& config) {
   config.hopper = true;
-  config.long_step = hopper_keys(shape.head_dim, overrides.variant);
+  config.long_step = hopper_keys(shape.head_dim);
   config.long_workers = lesser(config.long_workers, gpu.sm_count);
   // It reads keys as fast as memory gives them even for one row, so a lone request needs no second kernel.
   if (shape.batch == 1 && launches_long(shape, config)) config.short_rows = 0;
   if (!launches_long(shape, config) || !launches_short(shape, config) || overrides.sm_bytes_per_ns < 0)
     return;
-  constexpr float kSmFlopsPerNs = 5000;
-  config.overlap = {.long_step_ns = kLongRows * config.long_step * shape.key_bytes() / kSmFlopsPerNs,
-                    .sm_bytes_per_ns = overrides.sm_bytes_per_ns > 0 ? overrides.sm_bytes_per_ns : 80.f,
-                    .gpu_bytes_per_ns = 3100,
-                    .short_ctas_per_sm = 2};
+  // Measured on an H100, with both kernels running.
+  constexpr float kSmFlopsPerNs = 5800, kSmBytesPerNs = 58;
+  config.overlap = {
+      .long_step_ns = kLongRows * config.long_step * shape.key_bytes() / kSmFlopsPerNs,
+      .sm_bytes_per_ns = overrides.sm_bytes_per_ns > 0 ? overrides.sm_bytes_per_ns : kSmBytesPerNs,
+      .gpu_bytes_per_ns = 3100,
+      .short_ctas_per_sm = 2};
 }
 
 inline Config choose(const Shape& shape, const Gpu& gpu, const Overrides& overrides = {}) {

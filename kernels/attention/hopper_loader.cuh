@@ -17,29 +17,30 @@ inline constexpr int kLoaderWarps = 2, kProducerWarps = 2 * kLoaderWarps, kConsu
 using Line = Tile<64>;
 inline constexpr int kQueryLineBytes = kLongRows * Line::kRowBytes;
 
-template <class Head_, int kKeys_, int kStages_, bool kQueriesInRegisters_, int kFlags_ = 0>
+template <class Head_>
 struct HopperStorage {
   using Head = Head_;
-  static constexpr int kKeys = kKeys_, kStages = kStages_, kFlags = kFlags_;
-  static constexpr bool kQueriesInRegisters = kQueriesInRegisters_;
+  static constexpr int kKeys = hopper_keys(Head::kDim);
+  static constexpr int kStages = Head::kDim == 64 ? 4 : Head::kDim == 128 ? 3 : 2;
+  // Then the next item's Q arrives during this one.
+  static constexpr bool kQueriesInRegisters = Head::kDim <= 128;
   static constexpr int kQBytes = kLongRows * Head::KeyTile::kRowBytes;
   static constexpr int kKBytes = kKeys * Head::KeyTile::kRowBytes,
                        kVBytes = kKeys * Head::ValueTile::kRowBytes;
-  // With two, the next item's Q arrives during this one.
-  static constexpr int kQStages =
-      !kQueriesInRegisters && 2 * kQBytes + kStages * (kKBytes + kVBytes) <= 224 * 1024 ? 2 : 1;
-  // From the item that the consumers write out, over those whose Q is held, to the one that the loader opens.
-  static constexpr int kItemSlots = 8;
+  // The item that the consumers write out, the one that they work on, and two that the loader may have
+  // opened.
+  static constexpr int kItemSlots = 4;
 
-  using QTurn = hopper::Turn<kQStages>;
+  using QTurn = hopper::Turn<1>;
   using BlockTurn = hopper::Turn<kStages>;
 
-  alignas(1024) char q[kQStages][kQBytes];
+  alignas(1024) char q[kQBytes];
   alignas(1024) char k[kStages][kKBytes];
   alignas(1024) char v[kStages][kVBytes];
-  hopper::Ring<kQStages> q_ring;
+  hopper::Ring<1> q_ring;
   hopper::Ring<kStages> k_ring, v_ring;
-  WorkItem items[kItemSlots][kLoaderWarps];  // each arrives with its Q
+  WorkItem items[kItemSlots][kLoaderWarps];   // each arrives with its Q
+  RowTotals ended_totals[kConsumerWarps][8];  // here, to spare the next item's first step their registers
 };
 
 template <class Storage, bool kIsKeys>
@@ -150,7 +151,7 @@ class HopperLoader {
   __device__ void open(const WorkItem& item) {
     if (lane_id_afresh() == 0) kept_item() = item;
     __syncwarp();
-    if constexpr (!Storage::kQueriesInRegisters && Storage::kQStages == 1) {
+    if constexpr (!Storage::kQueriesInRegisters) {
       // The consumers will wait for this Q, which cannot be copied until they are done with the last.
 #pragma unroll 1
       for (int row = warp_ * kWarpSize + lane_id_afresh(); row < kLongRows; row += kLoaderWarps * kWarpSize) {
@@ -165,7 +166,7 @@ class HopperLoader {
     const auto turn = Storage::QTurn::after(item_turn_);
     storage_.q_ring.wait_drained(turn);
     const WorkItem& item = kept_item();
-    char* tile = storage_.q[turn.stage()];
+    char* tile = storage_.q;
     hopper::Barrier& filled = storage_.q_ring.filled[turn.stage()];
     const auto last = params_.query_of(item.request.q_begin, head_, item.row_begin + kLongRows - 1);
     if (maps_.has_q && params_.holds(item.request, last)) {

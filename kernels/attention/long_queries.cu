@@ -1,8 +1,8 @@
 // Attention for tiles of 128 rows on any GPU from sm_80: prefill. A CTA follows one worker's chain of items.
 //
-// Each warp owns 32 rows (16 above head size 128) and sees all keys. Shared memory holds Q and one block each
-// of K and V: V arrives while the warps multiply by K, and the next K while they multiply by V. The barrier
-// after each wait shows the block that has arrived and frees the other.
+// Each warp owns 32 rows and sees all keys. Above head size 128 it owns 16, and keeps them in registers so
+// that K and V can have Q's shared memory. There are two stages of K and V: one barrier in each step shows
+// the block that has arrived, and frees the other stage for the next.
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
 #include "kernels/attention/tiles.cuh"
@@ -18,9 +18,14 @@ struct Storage {
   static constexpr int kWarps = kLongRows / kWarpRows;
   static constexpr int kWarpKeys = kKeys / kWarps;  // that each warp copies
 
-  alignas(128) char q[kLongRows * Head::KeyTile::kRowBytes];
-  alignas(128) char k[kKeys * Head::KeyTile::kRowBytes];
-  alignas(128) char v[kKeys * Head::ValueTile::kRowBytes];
+  static constexpr bool kQueriesInRegisters = kTiles == 1;
+  static constexpr int kQBytes = kLongRows * Head::KeyTile::kRowBytes,
+                       kKBytes = kKeys * Head::KeyTile::kRowBytes;
+  static constexpr int kStageBytes = kKBytes + kKeys * Head::ValueTile::kRowBytes;
+  static constexpr int kFirstStage = kQueriesInRegisters ? 0 : kQBytes;
+  static_assert(kQBytes <= kFirstStage + 2 * kStageBytes);
+
+  alignas(128) char tiles[kFirstStage + 2 * kStageBytes];
   // Here, to spare the mainloop their registers.
   WorkItem item;
   KeyFinder finder;
@@ -37,42 +42,54 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
     key += first_key + lane_id_afresh() % S::kWarpKeys;
     return storage.finder.look_up(params.table, key, key < item.key_end);
   };
-  auto gather_keys = [&](KeyPlace place) {
-    KeyTile::template gather<S::kWarpKeys>(shared_address(storage.k), first_key,
-                                           key_row<T>(params, place, item.head));
+  const uint32_t tiles = shared_address(storage.tiles);
+  KeyLookup lookup = look_up(item.key_begin);
+  auto gather_block = [&](int key, int stage) {
+    const KeyPlace place = lookup.checked(params.table);
+    lookup = look_up(key + S::kKeys);  // before the copies, since loads return in order
+    const uint32_t k_tile = tiles + S::kFirstStage + stage * S::kStageBytes;
+    KeyTile::template gather<S::kWarpKeys>(k_tile, first_key, key_row<T>(params, place, item.head));
+    Head::ValueTile::template gather<S::kWarpKeys>(k_tile + S::kKBytes, first_key,
+                                                   value_row<T>(params, place, item.head));
     commit_copies();
   };
 
-  const KeyLookup first = look_up(item.key_begin);
-  KeyTile::template gather<S::kWarpRows>(shared_address(storage.q), first_row,
+  KeyTile::template gather<S::kWarpRows>(tiles, first_row,
                                          query_row<T>(params, item, first_row + lane_id_afresh()));
-  KeyPlace place = first.checked(params.table);
-  gather_keys(place);
+  auto load_queries = [&](int tile, int step, uint32_t (&q)[4]) {
+    const uint32_t address = tiles + first_row * KeyTile::kRowBytes + KeyTile::rows_first();
+    load_matrices(q, KeyTile::advance(address, step) + 16 * tile * KeyTile::kRowBytes);
+  };
+  uint32_t queries[Head::kDim / 16][4];
+  if constexpr (S::kQueriesInRegisters) {
+    commit_copies();
+    wait_for_copies<0>();
+    __syncwarp();
+#pragma unroll
+    for (int step = 0; step < Head::kDim / 16; ++step) load_queries(0, step, queries[step]);
+    __syncthreads();
+  }
+  gather_block(item.key_begin, 0);
 
   const bool has_rows = first_row < tile_rows(item, params.group.value(), kLongRows);
-  const int warp_end = has_rows ? visible_to_row(params, item, first_row + S::kWarpRows - 1) : 0;
-  const uint32_t q_address =
-      shared_address(storage.q) + first_row * KeyTile::kRowBytes + KeyTile::rows_first();
+  const int warp_end = uniform(has_rows ? visible_to_row(params, item, first_row + S::kWarpRows - 1) : 0);
   OnlineSoftmax<Head::kDimV> rows[S::kTiles];
-  for (int key = item.key_begin; key < item.key_end; key += S::kKeys) {
+  for (int key = uniform(item.key_begin), stage = 0; key < item.key_end; key += S::kKeys, stage ^= 1) {
     wait_for_copies<0>();
     __syncthreads();
-    Head::ValueTile::template gather<S::kWarpKeys>(shared_address(storage.v), first_key,
-                                                   value_row<T>(params, place, item.head));
-    commit_copies();
-    const KeyLookup next = look_up(key + S::kKeys);
-
-    Fragment<S::kKeys> scores[S::kTiles];
-    if (key < warp_end) {
-      multiply_keys<Head>(scores, shared_address(storage.k), [&](int tile, int step, uint32_t (&q)[4]) {
-        load_matrices(q, KeyTile::advance(q_address, step) + 16 * tile * KeyTile::kRowBytes);
-      });
-    }
-    wait_for_copies<0>();
-    __syncthreads();
-    place = next.checked(params.table);
-    if (key + S::kKeys < item.key_end) gather_keys(place);
+    if (key + S::kKeys < item.key_end) gather_block(key + S::kKeys, stage ^ 1);
     if (key >= warp_end) continue;
+
+    const uint32_t k_tile = tiles + S::kFirstStage + stage * S::kStageBytes;
+    Fragment<S::kKeys> scores[S::kTiles];
+    multiply_keys<Head>(scores, k_tile, [&](int tile, int step, uint32_t (&q)[4]) {
+      if constexpr (S::kQueriesInRegisters) {
+#pragma unroll
+        for (int i = 0; i < 4; ++i) q[i] = queries[step][i];
+      } else {
+        load_queries(tile, step, q);
+      }
+    });
 
     // The warp's first row sees at most kWarpRows fewer keys than its last.
     const bool masks = key + S::kKeys > warp_end - (params.shape.causal ? S::kWarpRows : 0);
@@ -83,10 +100,10 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
       if (rows[tile].weigh(scores[tile], params.scale_log2)) rows[tile].rescale();
       pack_weights<T>(weights[tile], scores[tile]);
     }
-    multiply_values<Head>(rows, weights, shared_address(storage.v));
+    multiply_values<Head>(rows, weights, k_tile + S::kKBytes);
   }
 
-  wait_for_copies<0>();  // with no keys, Q and K are still arriving
+  wait_for_copies<0>();  // with no keys, the first block is still arriving
 #pragma unroll
   for (int tile = 0; tile < S::kTiles; ++tile) {
     write_long_rows<Head>(params, item, first_row + 16 * tile, rows[tile].sums,

@@ -4,7 +4,7 @@
 // Q K^T for a block and P V for the block before, then takes the softmax of the first while the second runs.
 // Two named barriers make the consumers start their products in turn, so that one's softmax runs under the
 // other's products. The steps run on across the end of an item: its last P V goes with the next item's first
-// Q K^T.
+// Q K^T. docs/kernels.md derives the design.
 #include "kernels/attention/hopper_loader.cuh"
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
@@ -25,6 +25,9 @@ class Consumer {
   using Head = Storage::Head;
   using T = Head::Element;
   static constexpr int kKeys = Storage::kKeys;
+  // It holds K for longer. That costs more than it saves where the products are long enough to hide a
+  // softmax.
+  static constexpr bool kSkipsMaximum = Head::kDim < 256;
 
   // The large arrays are separate variables: in one object, the compiler would give up on registers for them.
   __device__ __forceinline__ static void run(const RunParams& params, Storage& storage, int warp) {
@@ -62,10 +65,12 @@ class Consumer {
       take_queries();
       start_step();
       read_item();
-      const RowTotals ended = rows_.totals(params_.scale_log2);
+      if (const RowTotals totals = rows_.totals(params_.scale_log2); lane_id_afresh() % 4 == 0)
+        ended_totals() = totals;
       cute::warpgroup_wait<1>();
       end_step<Step::kFirstOfItem>();
-      write_long_rows<Head>(params_, item(item_turn_ - 1), 16 * warp_, rows_.sums, ended);
+      __syncwarp();
+      write_long_rows<Head>(params_, item(item_turn_ - 1), 16 * warp_, rows_.sums, RowTotals(ended_totals()));
       rows_.sums = {};
     }
 
@@ -76,6 +81,8 @@ class Consumer {
     write_long_rows<Head>(params_, item(item_turn_), 16 * warp_, rows_.sums, ended);
     if (warp_ / 4 == 0) wait_for_turn();  // takes the other's last pass, to leave the barrier clear
   }
+
+  __device__ RowTotals& ended_totals() const { return storage_.ended_totals[warp_][lane_id_afresh() / 4]; }
 
   __device__ uint32_t k_address() const { return shared_address(storage_.k[k_turn_.stage()]); }
 
@@ -89,7 +96,7 @@ class Consumer {
   }
 
   __device__ Storage::QTurn q_turn() const { return Storage::QTurn::after(item_turn_); }
-  __device__ uint32_t q_address() const { return shared_address(storage_.q[q_turn().stage()]); }
+  __device__ uint32_t q_address() const { return shared_address(storage_.q); }
 
   // 16 columns of this warp's rows of Q.
   __device__ void load_queries(uint32_t (&fragment)[4], int step, int lane) const {
@@ -162,30 +169,47 @@ class Consumer {
   template <Step kStep>
   __device__ __forceinline__ void end_step() {
     pin(scores_.values);
-    mask();
+    const int first_key = key_;
+    if constexpr (!kSkipsMaximum) release_keys();
+    mask(first_key);
     if constexpr (kStep != Step::kLater) rows_.restart_from(scores_);
-    const bool served = rows_.template try_weigh<T>(scores_, params_.scale_log2);
-    // This branch also keeps the assembler from moving the wait for the product ahead of the exponentials.
-    if (served) release_keys();
-    if constexpr (kStep != Step::kFirstOfAll) {
-      cute::warpgroup_wait<0>();
-      pin(rows_.sums.values);
-      pin(weights_);
-      storage_.v_ring.mark_drained(v_turn_);
-      v_turn_ = v_turn_.next();
-    }
-    if (!served) {
-      redo_scores();
-      mask();
-      if (rows_.weigh(scores_, params_.scale_log2) && kStep == Step::kLater) rows_.rescale();
-      release_keys();
+    if constexpr (kSkipsMaximum) {
+      const bool served = rows_.template try_weigh<T>(scores_, params_.scale_log2);
+      // This branch also keeps the assembler from moving the wait for the product ahead of the exponentials.
+      if (served) release_keys();
+      if constexpr (kStep != Step::kFirstOfAll) end_values();
+      if (!served) {
+        redo_scores();
+        mask(key_);
+        if (rows_.weigh(scores_, params_.scale_log2) && kStep == Step::kLater) rows_.rescale();
+        release_keys();
+      }
+    } else {
+      const bool moved = rows_.weigh(scores_, params_.scale_log2);
+      // No mass is negative: the test is there to hold the assembler to this order too.
+      if (!(rows_.mass[0] + rows_.mass[1] < 0.f)) wait_for_next_keys();
+      if constexpr (kStep != Step::kFirstOfAll) end_values();
+      if (moved && kStep == Step::kLater) rows_.rescale();
     }
     pack_weights<T>(weights_, scores_);
+    if constexpr (kSkipsMaximum) wait_for_next_keys();
+  }
+
+  __device__ void wait_for_next_keys() {
     if (key_ < key_end_) storage_.k_ring.wait_filled(k_turn_);
   }
 
-  __device__ __forceinline__ void mask() {
-    if (key_ + kKeys > unmasked_end_) mask_long_rows(params_, item(item_turn_), 16 * warp_, key_, scores_);
+  __device__ __forceinline__ void end_values() {
+    cute::warpgroup_wait<0>();
+    pin(rows_.sums.values);
+    pin(weights_);
+    storage_.v_ring.mark_drained(v_turn_);
+    v_turn_ = v_turn_.next();
+  }
+
+  __device__ __forceinline__ void mask(int first_key) {
+    if (first_key + kKeys > unmasked_end_)
+      mask_long_rows(params_, item(item_turn_), 16 * warp_, first_key, scores_);
   }
 
   // With mma.sync, which one warp can issue alone.
@@ -267,26 +291,11 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 void launch_long_sm90(const RunParams& params, const Stream& stream) {
   dispatch_head(params.shape, [&]<class Head>() {
-    auto go = [&]<class Storage>() {
-      static_assert(sizeof(Storage) <= 227 * 1024);
-      launch<long_queries_sm90<Storage>>(
-          {.grid = params.config.long_workers, .block = kThreads, .shared_bytes = sizeof(Storage)}, stream,
-          params, tensor_maps(params));
-    };
-    if constexpr (std::is_same_v<typename Head::Element, BFloat16> && Head::kDim <= 128) {
-      if constexpr (Head::kDim == 64)
-        if (params.config.variant & 8) return go.template operator()<HopperStorage<Head, 128, 4, true>>();
-      if (params.config.variant & 16)
-        return go.template
-        operator()<HopperStorage<Head, hopper_keys(Head::kDim), Head::kDim == 64 ? 4 : 3, false>>();
-      if (params.config.variant & 32)
-        return go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim), 2, Head::kDim == 64>>();
-    }
-    go.template operator()<HopperStorage<Head, hopper_keys(Head::kDim),
-                                         Head::kDim == 64    ? 4
-                                         : Head::kDim == 128 ? 3
-                                                             : 2,
-                                         Head::kDim <= 128>>();
+    using Storage = HopperStorage<Head>;
+    static_assert(sizeof(Storage) <= 227 * 1024);
+    launch<long_queries_sm90<Storage>>(
+        {.grid = params.config.long_workers, .block = kThreads, .shared_bytes = sizeof(Storage)}, stream,
+        params, tensor_maps(params));
   });
 }
 

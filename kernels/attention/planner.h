@@ -56,8 +56,8 @@ struct Division {
   int32_t short_workers, long_workers;
 };
 
-// Where the two kernels can run side by side, the short list gets the fewest SMs on which it ends no later
-// than the long one: it is bound by memory, which leaves the long list's arithmetic unhindered.
+// Where the two kernels can run side by side, they share the SMs so as to end together: the short list is
+// bound by memory, and the long one by arithmetic.
 KERNRT_HD Division divide_sms(const Shape& shape, const Config& config, int64_t short_cost,
                               int64_t long_cost) {
   const Division in_turn{config.short_workers, config.long_workers};
@@ -67,14 +67,20 @@ KERNRT_HD Division divide_sms(const Shape& shape, const Config& config, int64_t 
   const float bytes = static_cast<float>(short_cost) * config.short_step * shape.kv_heads * shape.key_bytes();
   const float long_ns = static_cast<float>(long_cost) * rates.long_step_ns,
               short_ns = bytes / rates.sm_bytes_per_ns;
-  const int32_t workers = lesser(
-      config.short_workers, static_cast<int32_t>(config.short_workers * short_ns / (short_ns + long_ns)) + 1);
   const int32_t head_blocks = shape.kv_heads / config.heads_per_cta;
-  const int32_t short_sms = ceil_div(workers * head_blocks, rates.short_ctas_per_sm);
-  if (short_sms >= config.long_workers) return in_turn;
-  const float together = greater(long_ns / (sms - short_sms), short_ns / short_sms);
-  if (together >= long_ns / sms + bytes / rates.gpu_bytes_per_ns) return in_turn;
-  return {workers, config.long_workers - short_sms};
+  const auto balanced = static_cast<int32_t>(config.short_workers * short_ns / (short_ns + long_ns));
+  Division best = in_turn;
+  float best_ns = long_ns / sms + bytes / rates.gpu_bytes_per_ns;
+  for (int32_t workers = greater(balanced, 1); workers <= lesser(balanced + 1, config.short_workers);
+       ++workers) {
+    const int32_t short_sms = ceil_div(workers * head_blocks, rates.short_ctas_per_sm);
+    if (short_sms >= config.long_workers) break;
+    const float together_ns = greater(long_ns / (sms - short_sms), short_ns / short_sms);
+    if (together_ns >= best_ns) continue;
+    best = {workers, config.long_workers - short_sms};
+    best_ns = together_ns;
+  }
+  return best;
 }
 
 template <class Team>

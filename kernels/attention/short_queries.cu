@@ -62,9 +62,9 @@ __device__ void prefetch_first_keys(const RunParams& params) {
       greater(item.key_begin, request.kv_len) > kMaxKvLen) {
     return;
   }
+  constexpr int kPrefetchedSteps = 2;  // of all CTAs together, a third of L2
   const KeyFinder finder(params.table, item, params.config.short_step);
-  const int steps = params.config.variant & 512 ? 3 : 2;
-  for (int at = lane_id(); at < steps * kKeys; at += kWarpSize) {
+  for (int at = lane_id(); at < kPrefetchedSteps * kKeys; at += kWarpSize) {
     const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
     const KeyPlace place =
         finder.look_up(params.table, key, key < lesser(item.key_end, request.kv_len)).checked(params.table);
@@ -286,7 +286,7 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
   if (params.config.overlap) {
     let_successor_start();
   } else {
-    if (kLaunchesEarly && !(params.config.variant & 256)) prefetch_first_keys<Head>(params);
+    if constexpr (kLaunchesEarly) prefetch_first_keys<Head>(params);
     wait_for_predecessor();
   }
   const WorkItem first = load_from_l2(&params.schedule.short_items[blockIdx.y]);

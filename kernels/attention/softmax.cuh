@@ -69,7 +69,7 @@ __device__ __forceinline__ float inverse_mass(float mass) {
 
 // Of this lane's two rows: the sum of their weights, and the exponent, in base 2, that a weight of 1 stands
 // for.
-struct RowTotals {
+struct alignas(16) RowTotals {
   float peak[2], mass[2];
 };
 

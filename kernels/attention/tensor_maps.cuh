@@ -44,9 +44,8 @@ inline TensorMaps tensor_maps(const RunParams& params) {
   const int block = params.config.long_step;
   const int rows = table.form == PageTable::Form::kPacked ? block : std::gcd(block, table.page_size.value());
   TensorMaps maps{};
-  maps.has_q = map_queries(maps.q, params) && !(params.config.variant & 64);
-  if (rows % 8 == 0 && !(params.config.variant & 4) &&
-      map_keys(maps.k, params, params.k, params.shape.head_dim, rows) &&
+  maps.has_q = map_queries(maps.q, params);
+  if (rows % 8 == 0 && map_keys(maps.k, params, params.k, params.shape.head_dim, rows) &&
       map_keys(maps.v, params, params.v, params.shape.head_dim_v, rows)) {
     maps.box_rows = rows;
   }
