@@ -23,7 +23,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 def _allocate(shape: tuple[int, ...], dtype: Any, beside: Any) -> Any:
-    return beside.new_empty(shape, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
+    size = shape[0] if len(shape) == 1 else shape  # which PyTorch parses faster
+    return beside.new_empty(size, dtype=getattr(torch, dtype) if isinstance(dtype, str) else dtype)
 
 
 _FRAMEWORK = native.Framework(

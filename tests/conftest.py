@@ -1,4 +1,5 @@
 import os
+import sys
 
 # Before JAX starts: it shares the GPU with other frameworks here, and shard_map needs two devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -22,6 +23,17 @@ def backend(request):
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def return_gpu_memory():
+    """Workers share a GPU, and the frameworks would keep what their largest test took."""
+    yield
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if torch and torch.cuda.is_initialized() and torch.cuda.memory_reserved() > 2**30:
+        torch.cuda.empty_cache()
+    if cupy and cupy.get_default_memory_pool().total_bytes() > 2**30:
+        cupy.get_default_memory_pool().free_all_blocks()
 
 
 def pytest_report_header():

@@ -50,8 +50,8 @@ struct Cutter {
 
   // The tile that a taker begins in, or kNone if it gets nothing.
   KERNRT_HD int32_t first_position(int32_t taker) const {
-    const int32_t position =
-        first_where(count, [&](int32_t at) { return last_point(at) >= cuts.start(taker); });
+    const int64_t start = cuts.start(taker);
+    const int32_t position = first_where(count, [&](int32_t at) { return last_point(at) >= start; });
     return begins_by(position, taker) ? position : kNone;
   }
 

@@ -7,7 +7,7 @@
 namespace kernrt::attention {
 namespace {
 
-constexpr int kThreads = 320;
+constexpr int kThreads = 416;  // one for each item, at a batch of 256
 
 struct BlockTeam {
   template <class Body>

@@ -1,7 +1,8 @@
 // The only way that kernrt launches a kernel.
 //
 // On sm_90 and later a kernel may start while its predecessor in the stream still runs. So every thread of
-// every kernel, an idle one too, calls wait_for_predecessor() before it touches global memory or exits.
+// every kernel, an idle one too, calls wait_for_predecessor() before it exits, writes global memory, or
+// trusts what it reads there.
 #pragma once
 
 #include <cuda_runtime.h>

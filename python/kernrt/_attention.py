@@ -51,7 +51,7 @@ class Plan(Handle):
             q: `[tokens, num_qo_heads, head_dim]`. Rows beyond the last request are padding.
             k, v: `[pages, page_size, num_kv_heads, head_dim]`; without a page table,
                 `[keys, num_kv_heads, head_dim]` in request order. The layout "HND" puts the head axis
-                before the one of tokens.
+                before the one of tokens. The last axis of `v`, and of the result, is `head_dim_v`.
             page_table: `[batch, max_pages]`, or `[entries]` with `page_indptr`.
             page_indptr: `[batch + 1]`, where each request's entries begin.
             return_lse: also return the natural log-sum-exp of the scores, fp32 `[tokens, num_qo_heads]`.
@@ -103,6 +103,8 @@ class Attention:
             raise ValueError(f"Attention: layout is {self.layout!r}, expected 'NHD' or 'HND'")
         if is_array(self.causal) or self.causal not in (False, True):
             raise TypeError(f"Attention: causal is {self.causal!r}, expected a bool")
+        if self.head_dim_v is not None and self._integer("head_dim_v") == self._integer("head_dim"):
+            object.__setattr__(self, "head_dim_v", None)  # so that equal configurations share plans
         names = ["num_qo_heads", "num_kv_heads", "head_dim"] + ["head_dim_v"] * (self.head_dim_v is not None)
         sizes = {name: self._integer(name) for name in names}
         if sizes.get("head_dim_v") == 0:  # the native default
@@ -152,10 +154,8 @@ class Attention:
         max_qo_len = _bound("max_qo_len", max_qo_len)
         max_kv_len = _bound("max_kv_len", max_kv_len)
         if out is None:
-            identity = self._identity(kv_lens, qo_indptr is not None, max_tokens, max_qo_len, max_kv_len)
-            fixed, per_request, per_token = self._workspace_terms
-            workspace = Fresh(
-                (fixed + per_request * identity.batch_size + per_token * identity.max_tokens,), "uint8"
+            identity, workspace = self._new(
+                kv_lens, qo_indptr is not None, max_tokens, max_qo_len, max_kv_len
             )
         else:
             self._check_reuse(out, max_tokens=max_tokens, max_qo_len=max_qo_len, max_kv_len=max_kv_len)
@@ -163,15 +163,16 @@ class Attention:
         (planned,) = call(_PLAN_UPDATE, kv_lens, qo_indptr, workspace, *identity)
         return out if out is not None and planned is workspace else Plan(planned, identity)
 
-    def _identity(
+    def _new(
         self,
         kv_lens: Array,
         ragged: bool,
         max_tokens: int | None,
         max_qo_len: int | None,
         max_kv_len: int | None,
-    ) -> _Identity:
-        batch_size = (*shape_of(kv_lens), 0)[0]
+    ) -> tuple[_Identity, Fresh]:
+        shape = getattr(kv_lens, "shape", None)
+        batch_size = shape[0] if shape else 0
         if max_tokens is None:
             if ragged:
                 raise ValueError("plan: max_tokens is missing, expected the most rows of q with qo_indptr")
@@ -181,7 +182,11 @@ class Attention:
         if max_qo_len is None:
             max_qo_len = _NO_PROMISE if ragged else 1
         max_kv_len = _NO_PROMISE if max_kv_len is None else max_kv_len
-        return _Identity(self._config, batch_size, max_tokens, max_qo_len, max_kv_len)
+        fixed, per_request, per_token = self._workspace_terms
+        size = fixed + per_request * batch_size + per_token * max_tokens
+        return _Identity(self._config, batch_size, max_tokens, max_qo_len, max_kv_len), Fresh(
+            (size,), "uint8"
+        )
 
     def _check_reuse(self, out: Plan, **bounds: int | None) -> None:
         if not isinstance(out, Plan):
