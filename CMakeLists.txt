@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.26)
 project(kernrt VERSION 0.1.0 LANGUAGES CXX)
 
-option(KERNRT_STRICT "Fail on compiler warnings, and on register spills in the attention kernels" OFF)
+option(KERNRT_STRICT "Fail on warnings, and on spills in attention (none on sm_80 and sm_90a)" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)

@@ -164,13 +164,14 @@ def checker(inputs: Inputs) -> Callable[[Tensor], float]:
     return error_of
 
 
-def make_attention(shape: Shape) -> kernrt.Attention:
+def make_attention(shape: Shape, **tuning: int) -> kernrt.Attention:
     return kernrt.Attention(
         num_qo_heads=shape.num_qo_heads,
         num_kv_heads=shape.num_kv_heads,
         head_dim=shape.head_dim,
         dtype="bfloat16",
         causal=shape.causal,
+        _tuning=tuple(tuning.items()),
     )
 
 

@@ -13,6 +13,7 @@ from benchmarks.harness import KERNRT, Result, check_and_time
 class AttentionCase:
     name: str
     shape: Shape
+    portable: bool = False  # keeps Hopper on the kernel that other GPUs run
 
     @property
     def floor_us(self) -> float:
@@ -21,7 +22,8 @@ class AttentionCase:
     def measure(self, peers: Sequence[str]) -> dict[str, Result]:
         inputs = make_inputs(self.shape)
         error_of = checker(inputs)
-        results = {KERNRT: check_and_time(lambda: kernrt_calls(make_attention(self.shape), inputs), error_of)}
+        attention = make_attention(self.shape, portable=int(self.portable))
+        results = {KERNRT: check_and_time(lambda: kernrt_calls(attention, inputs), error_of)}
         for name in peers:
             if PEERS[name].has_shape(self.shape):
                 results[name] = check_and_time(partial(PEERS[name].make_calls, inputs), error_of)

@@ -55,7 +55,7 @@ class HopperLoader {
   __device__ void run(int index) {
     for (item_turn_ = 0; index != kNone; ++item_turn_) {
       WorkItem item = params_.schedule.long_items[index];
-      finder_ = KeyFinder(params_.table, item, kKeys);
+      finder_ = KeyFinder<>(params_.table, item, kKeys);
       index = uniform(item.next);
       head_ = uniform(item.head);
       key_ = uniform(item.key_begin);
@@ -192,7 +192,7 @@ class HopperLoader {
   int warp_;  // of the pair
   uint32_t item_turn_;
   Storage::BlockTurn turn_;
-  KeyFinder finder_;
+  KeyFinder<> finder_;
   int head_, key_, key_end_, kv_len_;
   bool wants_queries_;
 };

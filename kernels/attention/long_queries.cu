@@ -28,7 +28,7 @@ struct Storage {
   alignas(128) char tiles[kFirstStage + 2 * kStageBytes];
   // Here, to spare the mainloop their registers.
   WorkItem item;
-  KeyFinder finder;
+  KeyFinder<> finder;
 };
 
 template <class Head>
@@ -127,7 +127,7 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, Head::kDim <
     __syncthreads();
     if (threadIdx.x == 0) {
       WorkItem item = params.schedule.long_items[index];
-      storage.finder = KeyFinder(params.table, item, Storage<Head>::kKeys);
+      storage.finder = KeyFinder<>(params.table, item, Storage<Head>::kKeys);
       storage.item = item;
     }
     __syncthreads();

@@ -26,6 +26,7 @@ struct KeyLookup {
 };
 
 // Looks up the keys of one item.
+template <Via kVia = Via::kL1>
 class KeyFinder {
  public:
   KeyFinder() = default;
@@ -33,7 +34,7 @@ class KeyFinder {
   // If the table is too short, every key counts as on a bad page, and the item is cut down to one step: that
   // makes its rows NaN, and its length may be absurd.
   __device__ KeyFinder(const PageTable& table, WorkItem& item, int step) : entries_(nullptr), first_slot_(0) {
-    const int64_t origin = table.origin_of(item.request_index, item.request);
+    const int64_t origin = table.origin_of<kVia>(item.request_index, item.request);
     if (origin == PageTable::kTooShort) {
       item.key_end = lesser(item.key_end, item.key_begin + step);
       first_slot_ = INT32_MIN;
@@ -50,8 +51,8 @@ class KeyFinder {
     KeyLookup lookup{0, first_slot_ < 0, wanted ? slot : kNone};
     const uint32_t* words = entries_ + entry * (table.ids.stride << table.ids.wide);
     const bool loads = wanted && entries_ != nullptr;
-    if (loads) lookup.page_low = words[0];
-    if (loads && table.ids.wide) lookup.page_high = words[1];
+    if (loads) lookup.page_low = read<kVia>(words);
+    if (loads && table.ids.wide) lookup.page_high = read<kVia>(words + 1);
     return lookup;
   }
 

@@ -60,6 +60,7 @@ struct PageTable {
   static constexpr int64_t kTooShort = INT64_MIN;
 
   // Where a request's entries, or its packed keys, begin. kTooShort if they do not cover its length.
+  template <Via kVia = Via::kL1>
   KERNRT_HD int64_t origin_of(int32_t index, const Request& request) const {
     if (request.kv_len == 0) return 0;
     if (form == Form::kPacked)
@@ -67,7 +68,8 @@ struct PageTable {
     if (index >= requests) return kTooShort;
     const int32_t entries = page_size.quotient(request.kv_len - 1) + 1;
     if (form == Form::kRows) return entries <= extent ? index * row_stride : kTooShort;
-    const int64_t begin = indptr[index], end = indptr[index + 1];
+    const int64_t begin = indptr.at_offset<kVia>(index * indptr.stride),
+                  end = indptr.at_offset<kVia>((index + 1) * indptr.stride);
     return begin >= 0 && end >= begin && end <= extent && entries <= end - begin ? begin * ids.stride
                                                                                  : kTooShort;
   }

@@ -63,7 +63,7 @@ __device__ void prefetch_first_keys(const RunParams& params) {
     return;
   }
   constexpr int kPrefetchedSteps = 2;  // of all CTAs together, a third of L2
-  const KeyFinder finder(params.table, item, params.config.short_step);
+  const KeyFinder<Via::kL2> finder(params.table, item, params.config.short_step);
   for (int at = lane_id(); at < kPrefetchedSteps * kKeys; at += kWarpSize) {
     const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
     const KeyPlace place =
@@ -112,7 +112,7 @@ class Loader {
 
  private:
   __device__ void enter(WorkItem item) {
-    finder_ = KeyFinder(params_.table, item, params_.config.short_step);
+    finder_ = KeyFinder<>(params_.table, item, params_.config.short_step);
     key_ = item.key_begin;
     key_end_ = item.key_end;
     next_ = item.next;
@@ -131,7 +131,7 @@ class Loader {
   const RunParams& params_;
   const WarpRole& role_;
   WorkItem* items_;
-  KeyFinder finder_;
+  KeyFinder<> finder_;
   int32_t key_, key_end_, next_;  // key_ is kNone after the last item
   KeyLookup lookup_;
   uint32_t entered_ = 0, last_steps_ = 0;
