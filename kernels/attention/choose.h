@@ -129,7 +129,7 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
       .min_share = overrides.min_share > 0 ? overrides.min_share : 1,
       .long_step = 2 * portable_keys(shape.head_dim),
       .long_workers = resident(shape.head_dim <= 128 && shared_bytes_per_sm >= 164 * 1024 ? 2 : 1),
-      .splits_long = shape.max_kv_len > 256,
+      .splits_long = shape.max_kv_len > 512,
   };
 }
 
@@ -154,7 +154,6 @@ inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gp
 inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Overrides& overrides,
                               Config& config) {
   config.hopper = true;
-  config.splits_long = shape.max_kv_len > 512;
   config.long_step = hopper_keys(shape.head_dim);
   config.long_workers = lesser(config.long_workers, gpu.sm_count);
   // It reads keys as fast as memory gives them even for one row, so a lone request needs no second kernel.

@@ -13,9 +13,10 @@ namespace kernrt::attention {
 
 inline constexpr int kLoaderWarps = 2, kProducerWarps = 2 * kLoaderWarps, kConsumerWarps = kLongRows / 16;
 
-// Q lies as one tile for each 128 bytes of its rows.
+// A consumer's rows of Q lie as one tile for each 128 bytes of them. Warp n of the pair loads those of
+// consumer n.
 using Line = Tile<64>;
-inline constexpr int kQueryLineBytes = kLongRows * Line::kRowBytes;
+inline constexpr int kQueryLineBytes = kConsumerRows * Line::kRowBytes;
 
 template <class Head_>
 struct HopperStorage {
@@ -24,7 +25,7 @@ struct HopperStorage {
   static constexpr int kStages = Head::kDim == 64 ? 4 : Head::kDim == 128 ? 3 : 2;
   // Then the next item's Q arrives during this one.
   static constexpr bool kQueriesInRegisters = Head::kDim <= 128;
-  static constexpr int kQBytes = kLongRows * Head::KeyTile::kRowBytes;
+  static constexpr int kQBytes = kConsumerRows * Head::KeyTile::kRowBytes;
   static constexpr int kKBytes = kKeys * Head::KeyTile::kRowBytes,
                        kVBytes = kKeys * Head::ValueTile::kRowBytes;
   // The item that the consumers write out, the one that they work on, and two that the loader may have
@@ -34,10 +35,10 @@ struct HopperStorage {
   using QTurn = hopper::Turn<1>;
   using BlockTurn = hopper::Turn<kStages>;
 
-  alignas(1024) char q[kQBytes];
+  alignas(1024) char q[kLoaderWarps][kQBytes];
   alignas(1024) char k[kStages][kKBytes];
   alignas(1024) char v[kStages][kVBytes];
-  hopper::Ring<1> q_ring;
+  hopper::Ring<1> q_rings[kLoaderWarps];
   hopper::Ring<kStages> k_ring, v_ring;
   WorkItem items[kItemSlots][kLoaderWarps];   // each arrives with its Q
   RowTotals ended_totals[kConsumerWarps][8];  // here, to spare the next item's first step their registers
@@ -145,7 +146,6 @@ class HopperLoader {
     if (kIsKeys && wants_queries_) load_queries();
   }
 
-  // Each warp keeps a copy, so that it can read it back with no barrier between them.
   __device__ WorkItem& kept_item() const { return storage_.items[item_turn_ % Storage::kItemSlots][warp_]; }
 
   __device__ void open(const WorkItem& item) {
@@ -154,8 +154,9 @@ class HopperLoader {
     if constexpr (!Storage::kQueriesInRegisters) {
       // The consumers will wait for this Q, which cannot be copied until they are done with the last.
 #pragma unroll 1
-      for (int row = warp_ * kWarpSize + lane_id_afresh(); row < kLongRows; row += kLoaderWarps * kWarpSize) {
-        if (const T* source = query_row<T>(params_, item, row)) prefetch_row<Head::kDim>(source);
+      for (int row = lane_id_afresh(); row < kConsumerRows; row += kWarpSize) {
+        if (const T* source = query_row<T>(params_, item, warp_ * kConsumerRows + row))
+          prefetch_row<Head::kDim>(source);
       }
     }
   }
@@ -164,24 +165,28 @@ class HopperLoader {
   __device__ void load_queries() {
     wants_queries_ = false;
     const auto turn = Storage::QTurn::after(item_turn_);
-    storage_.q_ring.wait_drained(turn);
+    auto& ring = storage_.q_rings[warp_];
     const WorkItem& item = kept_item();
-    char* tile = storage_.q;
-    hopper::Barrier& filled = storage_.q_ring.filled[turn.stage()];
-    const auto last = params_.query_of(item.request.q_begin, head_, item.row_begin + kLongRows - 1);
-    if (maps_.has_q && params_.holds(item.request, last)) {
-      const auto first = params_.query_of(item.request.q_begin, head_, item.row_begin);
-      if (threadIdx.x == 0)
-        hopper::copy_box(tile, maps_.q, {0, first.head, first.token, 0, 0}, Storage::kQBytes, filled);
+    const int first_row = warp_ * kConsumerRows;
+    const auto first = params_.query_of(item.request.q_begin, head_, item.row_begin + first_row);
+    const auto last =
+        params_.query_of(item.request.q_begin, head_, item.row_begin + first_row + kConsumerRows - 1);
+    const bool boxed = maps_.has_q && params_.holds(item.request, last);
+    ring.wait_drained(turn);
+    if (boxed) {
+      if (lane_id_afresh() == 0)
+        hopper::copy_box(storage_.q[warp_], maps_.q, {0, first.head, first.token, 0, 0}, Storage::kQBytes,
+                         ring.filled[0]);
     } else {
 #pragma unroll 1
-      for (int row = warp_ * kWarpSize; row < kLongRows; row += kLoaderWarps * kWarpSize) {
+      for (int row = 0; row < kConsumerRows; row += kWarpSize) {
         Line::gather<kWarpSize, kGatherUnroll, Head::kDim / 64, kQueryLineBytes>(
-            shared_address(tile), row, query_row<T>(params_, item, row + lane_id_afresh()));
+            shared_address(storage_.q[warp_]), row,
+            query_row<T>(params_, item, first_row + row + lane_id_afresh()));
       }
-      hopper::hold_for_copies(filled);
+      hopper::hold_for_copies(ring.filled[0]);
     }
-    storage_.q_ring.mark_filled(turn);
+    ring.mark_filled(turn);
   }
 
   static constexpr int kGatherUnroll = 2;  // more would take registers from the consumers

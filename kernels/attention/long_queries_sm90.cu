@@ -87,7 +87,7 @@ class Consumer {
   __device__ uint32_t k_address() const { return shared_address(storage_.k[k_turn_.stage()]); }
 
   __device__ const WorkItem& item(uint32_t turn) const {
-    return storage_.items[turn % Storage::kItemSlots][0];
+    return storage_.items[turn % Storage::kItemSlots][warp_ / 4];
   }
 
   __device__ void wait_for_turn() const { cutlass::arch::NamedBarrier::sync(2 * kWarpgroupSize, warp_ / 4); }
@@ -96,16 +96,17 @@ class Consumer {
   }
 
   __device__ Storage::QTurn q_turn() const { return Storage::QTurn::after(item_turn_); }
-  __device__ uint32_t q_address() const { return shared_address(storage_.q); }
+  __device__ auto& q_ring() const { return storage_.q_rings[warp_ / 4]; }
+  __device__ uint32_t q_address() const { return shared_address(storage_.q[warp_ / 4]); }
 
   // 16 columns of this warp's rows of Q.
   __device__ void load_queries(uint32_t (&fragment)[4], int step, int lane) const {
-    const uint32_t address = q_address() + 16 * warp_ * Line::kRowBytes + Line::rows_first(lane);
+    const uint32_t address = q_address() + warp_ % 4 * 16 * Line::kRowBytes + Line::rows_first(lane);
     load_matrices(fragment, Line::advance(address, step % 4) + step / 4 * kQueryLineBytes);
   }
 
   __device__ __forceinline__ void take_queries() {
-    storage_.q_ring.wait_filled(q_turn());
+    q_ring().wait_filled(q_turn());
     if constexpr (Storage::kQueriesInRegisters) {
       const int lane = lane_id_afresh();
 #pragma unroll
@@ -118,7 +119,7 @@ class Consumer {
 
   // While the item's first product runs.
   __device__ __forceinline__ void read_item() {
-    if constexpr (Storage::kQueriesInRegisters) storage_.q_ring.mark_drained(q_turn());
+    if constexpr (Storage::kQueriesInRegisters) q_ring().mark_drained(q_turn());
     const WorkItem& opened = item(item_turn_);
     key_ = uniform(opened.key_begin);
     key_end_ = uniform(opened.key_end);
@@ -126,8 +127,7 @@ class Consumer {
   }
 
   __device__ __forceinline__ void start_scores() {
-    const SharedMatrix q(q_address() + warp_ / 4 * 64 * Line::kRowBytes, 8 * Line::kRowBytes,
-                         kQueryLineBytes);
+    const SharedMatrix q(q_address(), 8 * Line::kRowBytes, kQueryLineBytes);
     const SharedMatrix k(k_address(), 8 * Head::KeyTile::kRowBytes, kLineStride);
     wait_for_turn();
     cute::warpgroup_arrive();
@@ -230,7 +230,7 @@ class Consumer {
     storage_.k_ring.mark_drained(k_turn_);
     k_turn_ = k_turn_.next();
     key_ += kKeys;
-    if (!Storage::kQueriesInRegisters && key_ >= key_end_) storage_.q_ring.mark_drained(q_turn());
+    if (!Storage::kQueriesInRegisters && key_ >= key_end_) q_ring().mark_drained(q_turn());
   }
 
   const RunParams& params_;
@@ -254,7 +254,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   auto& storage = *reinterpret_cast<Storage*>(shared);
   const int warp = warp_id();
   if (threadIdx.x == 0) {
-    storage.q_ring.init(kLoaderWarps, kConsumerWarps);
+    for (auto& ring : storage.q_rings) ring.init(1, kConsumerWarps / 2);
     storage.k_ring.init(kLoaderWarps, kConsumerWarps);
     storage.v_ring.init(kLoaderWarps, kConsumerWarps);
     fence_for_wgmma();

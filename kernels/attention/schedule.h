@@ -25,6 +25,8 @@ struct alignas(16) Request {
   int32_t q_begin, q_len;
   int32_t kv_len;        // kNone if the request breaks a bound: it gets no items, and its rows come out NaN
   int32_t packed_begin;  // of its keys, where K and V are packed
+
+  bool operator==(const Request&) const = default;
 };
 
 struct alignas(16) WorkItem {
@@ -34,6 +36,8 @@ struct alignas(16) WorkItem {
   int32_t key_begin, key_end;
   int32_t slot;  // of the partial result, or kNone to write the output, alone or with its cluster
   int32_t next;
+
+  bool operator==(const WorkItem&) const = default;
 };
 
 KERNRT_HD WorkItem idle_item() { return {.request_index = kNone, .slot = kNone, .next = kNone}; }

@@ -50,28 +50,29 @@ struct WarpRole {
 };
 
 // Draws the first keys into L2 while the predecessor still runs and memory would be idle. That kernel may be
-// writing the plan, the table or the cache, so nothing read here is trusted or kept.
+// writing the plan, the table or the cache, so the item that this returns is a guess, though one that is safe
+// to look up.
 template <class Head>
-__device__ void prefetch_first_keys(const RunParams& params) {
+__device__ WorkItem prefetch_first_keys(const RunParams& params, const WarpRole& role) {
   using T = Head::Element;
   constexpr int kKeys = Storage<Head>::kKeys;
-  const WarpRole role(params.config, kKeys);
   WorkItem item = load_from_l2(&params.schedule.short_items[blockIdx.y]);
   const Request& request = item.request;
-  if ((item.request_index | item.key_begin | request.kv_len | request.packed_begin) < 0 ||
-      greater(item.key_begin, request.kv_len) > kMaxKvLen) {
-    return;
+  const int32_t signs = item.request_index | item.key_begin | request.kv_len | request.packed_begin;
+  if (signs < 0 || greater(item.key_begin, item.key_end) > request.kv_len || request.kv_len > kMaxKvLen ||
+      item.row_begin != 0 || request.q_begin < 0 || request.q_begin > params.tokens) {
+    return idle_item();
   }
   constexpr int kPrefetchedSteps = 2;  // of all CTAs together, a third of L2
   const KeyFinder<Via::kL2> finder(params.table, item, params.config.short_step);
   for (int at = lane_id(); at < kPrefetchedSteps * kKeys; at += kWarpSize) {
     const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
-    const KeyPlace place =
-        finder.look_up(params.table, key, key < lesser(item.key_end, request.kv_len)).checked(params.table);
+    const KeyPlace place = finder.look_up(params.table, key, key < item.key_end).checked(params.table);
     if (place.slot < 0) continue;
     prefetch_row<Head::kDim>(params.k.at<T>(place, role.head));
     prefetch_row<Head::kDimV>(params.v.at<T>(place, role.head));
   }
+  return item;
 }
 
 // Walks a worker's items and starts their copies. Every item has at least one step, even with no keys.
@@ -81,8 +82,12 @@ class Loader {
   using T = Head::Element;
   static constexpr int kKeys = Storage<Head>::kKeys;
 
-  __device__ Loader(const RunParams& params, const WarpRole& role, WorkItem* items, const WorkItem& first)
-      : params_(params), role_(role), items_(items) {
+  __device__ Loader(const RunParams& params, const WarpRole& role, WorkItem* items)
+      : params_(params), role_(role), items_(items) {}
+
+  // Starts no copy, so it may be called again with another item.
+  __device__ void begin_with(const WorkItem& first) {
+    entered_ = 0;
     enter(first);
   }
 
@@ -219,14 +224,10 @@ __device__ void write_tile(const RunParams& params, Storage<Head>& storage, int 
 }
 
 template <class Head, int kTiles>
-__device__ void follow_items(const RunParams& params, const WorkItem& first) {
+__device__ __forceinline__ void follow_items(const RunParams& params, Storage<Head>& storage,
+                                             const WarpRole& role, Loader<Head>& loader) {
   constexpr int kKeys = Storage<Head>::kKeys;
-  extern __shared__ __align__(128) char shared[];
-  auto& storage = *reinterpret_cast<Storage<Head>*>(shared);
-  const WarpRole role(params.config, kKeys);
   auto address_of = [&](int stage) { return shared_address(&storage.stages[role.warp][stage]); };
-
-  Loader<Head> loader(params, role, storage.items[role.warp], first);
   int stage = 0;
   auto refill = [&] {
     loader.load_step(address_of(stage), stage);
@@ -281,21 +282,30 @@ __device__ void follow_items(const RunParams& params, const WorkItem& first) {
 template <class Head, int kTiles>
 __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
     short_queries(const __grid_constant__ RunParams params) {
+  extern __shared__ __align__(128) char shared[];
+  auto& storage = *reinterpret_cast<Storage<Head>*>(shared);
+  const WarpRole role(params.config, Storage<Head>::kKeys);
+  WorkItem guess = idle_item();
   // To overlap the long kernel, this one does not wait for it: that has waited for all that came before, and
   // writes other rows. One CTA waits at its end, so that this launch is not complete before that one.
   if (params.config.overlap) {
     let_successor_start();
   } else {
-    if constexpr (kLaunchesEarly) prefetch_first_keys<Head>(params);
+    if constexpr (kLaunchesEarly) guess = prefetch_first_keys<Head>(params, role);
+    if constexpr (kTiles > 1) guess = idle_item();  // it would cost registers
     wait_for_predecessor();
   }
   const WorkItem first = load_from_l2(&params.schedule.short_items[blockIdx.y]);
   const Header header = load_from_l2(params.schedule.header);
+  Loader<Head> loader(params, role, storage.items[role.warp]);
+  if (guess.request_index != kNone) loader.begin_with(guess);  // while those two loads are in flight
   const int cta = blockIdx.y * gridDim.x + blockIdx.x;
   if (params.config.cluster > 0)
     fill_unscheduled_rows<typename Head::Element>(params, header, cta, gridDim.x * gridDim.y);
-  if (header.fingerprint == params.schedule.fingerprint && first.request_index != kNone)
-    follow_items<Head, kTiles>(params, first);
+  if (header.fingerprint == params.schedule.fingerprint && first.request_index != kNone) {
+    if (kTiles > 1 || first != guess) loader.begin_with(first);
+    follow_items<Head, kTiles>(params, storage, role, loader);
+  }
   if (params.config.overlap && cta == 0) wait_for_predecessor();
 }
 

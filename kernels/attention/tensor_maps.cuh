@@ -8,6 +8,8 @@
 
 namespace kernrt::attention {
 
+inline constexpr int kConsumerRows = kLongRows / 2;
+
 // Each box lands as Tile has it.
 struct TensorMaps {
   CUtensorMap q;     // (column, head, token, 128-byte line, nothing)
@@ -18,11 +20,11 @@ struct TensorMaps {
 
 inline bool map_queries(CUtensorMap& map, const RunParams& params) {
   const int64_t group = params.shape.group(), lines = params.shape.head_dim / 64;
-  return kLongRows % group == 0 &&
+  return kConsumerRows % group == 0 &&
          hopper::encode_map(map, params.q.data,
                             {{.size = 64, .stride = 1, .box = 64},
                              {params.shape.qo_heads, params.q.head_stride, group},
-                             {params.tokens, params.q.token_stride, kLongRows / group},
+                             {params.tokens, params.q.token_stride, kConsumerRows / group},
                              {lines, 64, lines},
                              {1, 0, 1}});
 }
