@@ -131,6 +131,8 @@ class HopperLoader {
                                                                       source);
         }
       }
+      // Each lane answers for its own copies, as racecheck wants.
+      hopper::hold_for_copies(ring().filled[turn_.stage()]);
       commit_copies();
       look_up(key_ + kKeys);
       wait_for_copies<0>();

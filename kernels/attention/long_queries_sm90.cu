@@ -119,7 +119,7 @@ class Consumer {
 
   // While the item's first product runs.
   __device__ __forceinline__ void read_item() {
-    if constexpr (Storage::kQueriesInRegisters) q_ring().mark_drained(q_turn());
+    if constexpr (Storage::kQueriesInRegisters) q_ring().mark_drained_by_lanes(q_turn());
     const WorkItem& opened = item(item_turn_);
     key_ = uniform(opened.key_begin);
     key_end_ = uniform(opened.key_end);
@@ -182,7 +182,7 @@ class Consumer {
         redo_scores();
         mask(key_);
         if (rows_.weigh(scores_, params_.scale_log2) && kStep == Step::kLater) rows_.rescale();
-        release_keys();
+        release_keys(/*redone=*/true);
       }
     } else {
       const bool moved = rows_.weigh(scores_, params_.scale_log2);
@@ -226,11 +226,11 @@ class Consumer {
     scores_ = redone[0];
   }
 
-  __device__ __forceinline__ void release_keys() {
-    storage_.k_ring.mark_drained(k_turn_);
+  __device__ __forceinline__ void release_keys(bool redone = false) {
+    redone ? storage_.k_ring.mark_drained_by_lanes(k_turn_) : storage_.k_ring.mark_drained(k_turn_);
     k_turn_ = k_turn_.next();
     key_ += kKeys;
-    if (!Storage::kQueriesInRegisters && key_ >= key_end_) q_ring().mark_drained(q_turn());
+    if (!Storage::kQueriesInRegisters && key_ >= key_end_) q_ring().mark_drained_by_lanes(q_turn());
   }
 
   const RunParams& params_;

@@ -3,7 +3,7 @@
 //
 // A CTA follows one worker's chain of items, a step of config.short_step keys at a time. Each warp takes 16
 // or 32 of a step's keys for one KV head, through a ring of three stages (K, then V) that no other warp
-// touches, so the mainloop has no CTA barrier. The loader runs three steps ahead, across the ends of items.
+// touches. The loader runs three steps ahead, across the ends of items.
 //
 // When an item ends, each warp puts its sums into the stage that it has just used. After a barrier the CTA
 // adds them in a fixed order, and a second barrier frees the stages. In a cluster both barriers span it, and
@@ -265,6 +265,7 @@ __device__ __forceinline__ void follow_items(const RunParams& params, Storage<He
       __syncwarp();
 
       if (loader.is_last(stage)) break;
+      __syncthreads();  // guards no data: memory is faster when neighbouring heads ask together
       refill();
     }
 

@@ -60,21 +60,27 @@ struct Ring {
   __device__ void init(int producer_warps, int consumer_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
       filled[stage].init(producer_warps);
-      drained[stage].init(consumer_warps);
+      drained[stage].init(consumer_warps * kWarpSize);
     }
   }
 
   __device__ void wait_drained(Turn<kStages> turn) { drained[turn.stage()].wait(turn.parity() ^ 1); }
   __device__ void wait_filled(Turn<kStages> turn) { filled[turn.stage()].wait(turn.parity()); }
 
-  // Each is called by a whole warp, and counts once.
-  __device__ void mark_filled(Turn<kStages> turn) { arrive(filled[turn.stage()]); }
-  __device__ void mark_drained(Turn<kStages> turn) { arrive(drained[turn.stage()]); }
+  // Each of these is called by a whole warp.
+  __device__ void mark_filled(Turn<kStages> turn) { arrive_once(filled[turn.stage()], 1); }
+  __device__ void mark_drained(Turn<kStages> turn) { arrive_once(drained[turn.stage()], kWarpSize); }
+  // For a stage that the lanes have read themselves, rather than WGMMA: racecheck lets no lane arrive for
+  // another.
+  __device__ void mark_drained_by_lanes(Turn<kStages> turn) { drained[turn.stage()].arrive(); }
 
  private:
-  __device__ static void arrive(Barrier& barrier) {
+  __device__ static void arrive_once(Barrier& barrier, uint32_t count) {
     __syncwarp();
-    if (cute::elect_one_sync()) barrier.arrive();
+    if (!cute::elect_one_sync()) return;
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0], %1;" ::"r"(cute::cast_smem_ptr_to_uint(&barrier)),
+                 "r"(count)
+                 : "memory");
   }
 };
 
