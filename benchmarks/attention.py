@@ -20,10 +20,9 @@ import torch
 
 import kernrt
 from benchmarks import timing
-from benchmarks.harness import RandomTensors, Tensor, relative_error
+from benchmarks.harness import BF16_BYTES, RandomTensors, Tensor, relative_error
 from benchmarks.timing import Call
 
-BF16_BYTES = 2
 # Odd, so that evenly spaced rows fall at different places in their tiles.
 CHECKED_ROWS_IN_REQUEST = 61
 

@@ -12,6 +12,7 @@ from benchmarks.timing import Call, gpu_time
 Tensor: TypeAlias = Any
 
 KERNRT = "kernrt"
+BF16_BYTES = 2
 # A few bf16 roundings. Leaving one page of 16 out of 32,768 keys costs twice this.
 TOLERANCE = 1e-2
 

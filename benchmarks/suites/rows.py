@@ -9,11 +9,19 @@ import torch
 
 import kernrt
 from benchmarks import timing
-from benchmarks.harness import KERNRT, RandomTensors, Result, Suite, Tensor, check_and_time, relative_error
+from benchmarks.harness import (
+    BF16_BYTES,
+    KERNRT,
+    RandomTensors,
+    Result,
+    Suite,
+    Tensor,
+    check_and_time,
+    relative_error,
+)
 from benchmarks.peers import import_flashinfer
 from benchmarks.timing import Call
 
-BF16_BYTES = 2
 EPS = 1e-6
 THETA = 1e4
 QO_HEADS, KV_HEADS, HEAD_DIM = 32, 8, 128

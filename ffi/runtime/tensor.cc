@@ -69,8 +69,6 @@ DLDataType to_dlpack(DType dtype) {
           static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
 
-bool Tensor::is_dense() const { return numel() == 0 || runs_of(*this).count == 1; }
-
 bool Tensor::rows_aligned_to(int bytes) const {
   if (numel() == 0) return true;
   for (int axis = 0; axis < ndim() - 1; ++axis) {

@@ -65,7 +65,6 @@ class Tensor {
     return reinterpret_cast<T*>(reinterpret_cast<uintptr_t>(tensor_->data) + tensor_->byte_offset);
   }
 
-  bool is_dense() const;
   // Whether every row of the last axis starts at a multiple of `bytes`.
   bool rows_aligned_to(int bytes) const;
   // The bytes that the elements lie in, as offsets from data(); `begin` is negative under negative strides.
