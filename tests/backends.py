@@ -10,6 +10,9 @@ import pytest
 from kernrt._library import native
 
 DTYPES = {"float32": np.float32, "float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
+FP8_DTYPES = {"float8_e4m3fn": ml_dtypes.float8_e4m3fn, "float8_e5m2": ml_dtypes.float8_e5m2}
+# Those that PyTorch does not exchange with NumPy.
+_NARROW_DTYPES = {"bfloat16": ml_dtypes.bfloat16, **FP8_DTYPES}
 # Half a unit in the last place, relative: what storing an exact result costs.
 ROUNDING = {"float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
@@ -51,8 +54,9 @@ class Torch(Backend):
         import torch
 
         values = np.array(values, order="C")
-        if values.dtype == ml_dtypes.bfloat16:
-            tensor = torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+        if values.dtype.name in _NARROW_DTYPES:
+            tensor = torch.from_numpy(values.view(f"i{values.itemsize}"))
+            tensor = tensor.view(getattr(torch, values.dtype.name))
         else:
             tensor = torch.from_numpy(values)
         return tensor.cuda() if self.on_gpu else tensor
@@ -61,8 +65,8 @@ class Torch(Backend):
         import torch
 
         array = array.detach().cpu().clone()
-        if array.dtype == torch.bfloat16:
-            return array.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+        if dtype := _NARROW_DTYPES.get(str(array.dtype).removeprefix("torch.")):
+            return array.view(torch.int16 if array.itemsize == 2 else torch.int8).numpy().view(dtype)
         return array.numpy()
 
 

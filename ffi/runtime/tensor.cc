@@ -7,6 +7,9 @@ namespace kernrt::ffi {
 namespace {
 
 constexpr DType kFloatTypes[] = {DType::kFloat32, DType::kFloat16, DType::kBFloat16};
+constexpr DType kStoredTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFloat32, DType::kE4M3,
+                                  DType::kE5M2};
+constexpr const char* kStoredTypeNames = "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2";
 
 // A view as `count` dense runs of `bytes`, `pitch` apart. `count` is 0 if it has no such form.
 struct Runs {
@@ -65,6 +68,7 @@ std::ostream& operator<<(std::ostream& out, DeviceName name) {
 }
 
 DLDataType to_dlpack(DType dtype) {
+  if (is_fp8(dtype)) return {dtype == DType::kE4M3 ? kDLFloat8_e4m3fn : kDLFloat8_e5m2, 8, 1};
   return {static_cast<uint8_t>(dtype == DType::kBFloat16 ? kDLBfloat : kDLFloat),
           static_cast<uint8_t>(8 * size_of(dtype)), 1};
 }
@@ -92,6 +96,13 @@ DType Tensor::float_type() const {
     if (same_type(dtype(), to_dlpack(candidate))) return candidate;
   }
   fail(ErrorKind::kType, name_, " has dtype ", TypeName{dtype()}, ", expected float16, bfloat16 or float32");
+}
+
+DType Tensor::stored_type() const {
+  for (DType candidate : kStoredTypes) {
+    if (same_type(dtype(), to_dlpack(candidate))) return candidate;
+  }
+  fail(ErrorKind::kType, name_, " has dtype ", TypeName{dtype()}, ", expected ", kStoredTypeNames);
 }
 
 IndexArray Tensor::indices() const {
@@ -166,7 +177,9 @@ DType parse_dtype(const char* argument, std::string_view name) {
   if (name == "float32") return DType::kFloat32;
   if (name == "float16") return DType::kFloat16;
   if (name == "bfloat16") return DType::kBFloat16;
-  fail(ErrorKind::kType, argument, " is '", name, "', expected float16, bfloat16 or float32");
+  if (name == "float8_e4m3fn") return DType::kE4M3;
+  if (name == "float8_e5m2") return DType::kE5M2;
+  fail(ErrorKind::kType, argument, " is '", name, "', expected ", kStoredTypeNames);
 }
 
 bool is_head_major(std::string_view layout) {

@@ -75,6 +75,7 @@ class Tensor {
 
   // Each of these throws an error that names the argument, what came and what was expected.
   DType float_type() const;
+  DType stored_type() const;  // FP8 too
   IndexArray indices() const;
   void expect_type(DType expected) const;
   void expect_type_of(const Tensor& other) const;
@@ -110,7 +111,7 @@ inline int64_t Tensor::stride(int axis) const {
 // True only if the two share an element. It may miss an overlap between views of unlike strides.
 bool certainly_overlap(const Tensor& a, const Tensor& b);
 
-// Parses an option: "float32", "float16" or "bfloat16".
+// Parses an option that names a DType, as NumPy and PyTorch do.
 DType parse_dtype(const char* argument, std::string_view name);
 // Parses the `layout` option, and tells whether it is "HND".
 bool is_head_major(std::string_view layout);

@@ -29,7 +29,7 @@ Gpu query_gpu(int index) {
           10 * attribute(cudaDevAttrComputeCapabilityMajor) + attribute(cudaDevAttrComputeCapabilityMinor),
       .sm_count = attribute(cudaDevAttrMultiProcessorCount),
       .shared_bytes_per_sm = attribute(cudaDevAttrMaxSharedMemoryPerMultiprocessor),
-      .threads_per_sm = attribute(cudaDevAttrMaxThreadsPerMultiProcessor),
+
   };
 }
 

@@ -18,7 +18,6 @@ struct Gpu {
   int arch = 0;  // 80, 86, 90, ...
   int sm_count = 0;
   int shared_bytes_per_sm = 0;
-  int threads_per_sm = 0;
 };
 
 struct Stream {

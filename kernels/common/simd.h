@@ -64,6 +64,16 @@ inline Words to_bfloat16(Floats values) {
   return values == values ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : 0x7fff;
 }
 
+using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+
+// Both FP8 formats fit in fp16's fields.
+template <class T>
+Floats from_fp8(Bytes stored) {
+  const Words bits = __builtin_convertvector(stored, Words);
+  if constexpr (std::is_same_v<T, E5M2>) return from_half(bits << 8);
+  return from_half((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.f;
+}
+
 template <class Combine>
 float fold(Floats values, Combine combine) {
   values = combine(values, __builtin_shufflevector(values, values, 4, 5, 6, 7, 0, 1, 2, 3));
@@ -73,13 +83,17 @@ float fold(Floats values, Combine combine) {
 
 }  // namespace detail
 
-// T is float, Half or BFloat16, at any address that suits a T.
+// T is any storage type, at any address that suits it.
 template <class T>
 Floats load(const T* source) {
-  std::conditional_t<std::is_same_v<T, float>, Floats, detail::Shorts> stored;
+  std::conditional_t<sizeof(T) == 4, Floats,
+                     std::conditional_t<sizeof(T) == 2, detail::Shorts, detail::Bytes>>
+      stored;
   std::memcpy(&stored, source, sizeof stored);
   if constexpr (std::is_same_v<T, float>) {
     return stored;
+  } else if constexpr (sizeof(T) == 1) {
+    return detail::from_fp8<T>(stored);
   } else if constexpr (std::is_same_v<T, Half>) {
     return detail::from_half(detail::widen(stored));
   } else {

@@ -5,7 +5,18 @@ from typing import Any, TypeAlias
 from kernrt._declarations import OPS, Declaration, Fresh, Handle
 from kernrt.adapters import adapter_for
 
-__all__ = ["OPS", "Array", "Fresh", "Handle", "call", "dtype_name", "is_array", "like", "shape_of"]
+__all__ = [
+    "OPS",
+    "Array",
+    "Fresh",
+    "Handle",
+    "call",
+    "dtype_name",
+    "is_array",
+    "like",
+    "scale_arguments",
+    "shape_of",
+]
 
 # A PyTorch tensor, or an array of JAX, CuPy or NumPy.
 Array: TypeAlias = Any
@@ -32,6 +43,13 @@ def like(array: Array) -> Fresh:
 def is_array(value: Any) -> bool:
     """Tell an array from a scalar, for options that take either. NumPy's scalars have no length."""
     return not isinstance(value, (int, float)) and hasattr(value, "shape") and hasattr(type(value), "__len__")
+
+
+def scale_arguments(scale: float | Array | None) -> tuple[Any, Array | None]:
+    """The native calls take a scale as a number and an array, of which at most one is given."""
+    if scale is None:
+        return 1.0, None
+    return (1.0, scale) if is_array(scale) else (scale, None)
 
 
 def dtype_name(op: str, argument: str, dtype: Any) -> str:
