@@ -74,6 +74,20 @@ Floats from_fp8(Bytes stored) {
   return from_half((bits & 0x7f) == 0x7f ? 0x7fff : (bits & 0x80) << 8 | (bits & 0x7f) << 7) * 256.f;
 }
 
+template <class T>
+Bytes to_fp8(Floats values) {
+  constexpr bool kIsE4M3 = std::is_same_v<T, E4M3>;
+  constexpr int kBias = kIsE4M3 ? 7 : 15, kDropped = kIsE4M3 ? 20 : 21;
+  constexpr float kLargest = kIsE4M3 ? 448.f : 57344.f, kLeastNormal = 1.f / (1 << (kBias - 1));
+  constexpr float kRounder = kLeastNormal * (1 << kDropped);  // its last place is the least denormal
+  const Floats limited = min(Floats(Words(values) & 0x7fffffff), splat(kLargest));
+  const Words rebiased = Words(limited) - ((127 - kBias) << 23);
+  const Words normal = (rebiased + ((1 << (kDropped - 1)) - 1) + (rebiased >> kDropped & 1)) >> kDropped;
+  const Words denormal = Words(limited + kRounder) - Words(splat(kRounder));
+  const Words number = (limited < kLeastNormal ? denormal : normal) | (Words(values) >> 24 & 0x80);
+  return __builtin_convertvector(narrow(values == values ? number : 0x7f), Bytes);
+}
+
 template <class Combine>
 float fold(Floats values, Combine combine) {
   values = combine(values, __builtin_shufflevector(values, values, 4, 5, 6, 7, 0, 1, 2, 3));
@@ -101,11 +115,14 @@ Floats load(const T* source) {
   }
 }
 
-// Rounds to nearest even. As on the GPU, the 16-bit types saturate, infinities too, and NaN stays NaN.
+// Rounds to nearest even. As on the GPU, the narrow types saturate, infinities too, and NaN stays NaN.
 template <class T>
 void store(T* target, Floats values) {
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(target, &values, sizeof values);
+  } else if constexpr (sizeof(T) == 1) {
+    const detail::Bytes bits = detail::to_fp8<T>(values);
+    std::memcpy(target, &bits, sizeof bits);
   } else {
     const detail::Shorts bits =
         detail::narrow(std::is_same_v<T, Half> ? detail::to_half(values) : detail::to_bfloat16(values));
