@@ -57,6 +57,13 @@ def test_the_header_is_what_the_declarations_give():
     assert generator["HEADER"].read_text() == generator["updated_header"](), "run ffi/generate_header.py"
 
 
+# The function that reaches an op, and the further arguments that it needs, where its name does not say.
+CALLERS = {
+    "merge_states": ("merge_states", {"out_b": np.ones((2, 2)), "lse_b": np.ones(2)}),
+    "merge_stacked_states": ("merge_states", {"axis": 0}),
+}
+
+
 @pytest.mark.parametrize("name", [name for name, declared in DECLARATIONS.items() if declared.form == "op"])
 def test_python_defaults_are_the_declared_ones(name, monkeypatch):
     passed = {}
@@ -66,9 +73,10 @@ def test_python_defaults_are_the_declared_ones(name, monkeypatch):
         return [None] * len(op.written_positions)
 
     monkeypatch.setattr("kernrt._op.adapter_for", lambda *_: SimpleNamespace(call=record))
-    function = getattr(kernrt, name)
+    caller, required = CALLERS.get(name, (name, {}))
+    function = getattr(kernrt, caller)
     parameters = inspect.signature(function).parameters.values()
-    required = {each.name: np.ones((2, 2)) for each in parameters if each.default is each.empty}
+    required = required | {each.name: np.ones((2, 2)) for each in parameters if each.default is each.empty}
     function(**required)
     assert tuple(passed) == DECLARATIONS[name].passed
     for argument, value in passed.items():

@@ -20,7 +20,7 @@ int32_t count_rows(const Tensor& tensor, int row_axes) {
   return static_cast<int32_t>(count);
 }
 
-Rows rows_of(const Tensor& tensor, int row_axes) {
+Rows rows_of(const Tensor& tensor, int row_axes, int skipped_axis) {
   Rows rows{};
   if (!tensor) return rows;
   rows.data = tensor.data<char>();
@@ -28,7 +28,7 @@ Rows rows_of(const Tensor& tensor, int row_axes) {
   int64_t outer_size = 1;
   for (int axis = tensor.ndim() - row_axes - 1; axis >= 0; --axis) {
     const int64_t size = tensor.size(axis), stride = tensor.stride(axis) * tensor.element_bytes();
-    if (size == 1) continue;
+    if (size == 1 || axis == skipped_axis) continue;
     if (outer_size > 1 && stride != outer_size * rows.outer_stride) {
       require(rows.inner_axes < Rows::kMaxInnerAxes, tensor.name(), " has shape ", tensor.shape(),
               " with strides that leave too many separate leading axes, expected at most ",

@@ -9,8 +9,8 @@ namespace kernrt::ffi {
 // Refuses 2^31 rows or more. Call it before the functions below, on a tensor of the same leading axes.
 int32_t count_rows(const Tensor& tensor, int row_axes);
 
-// Empty for an absent tensor.
-Rows rows_of(const Tensor& tensor, int row_axes);
+// Empty for an absent tensor. With a `skipped_axis`, the rows at index 0 of that axis.
+Rows rows_of(const Tensor& tensor, int row_axes, int skipped_axis = -1);
 Heads heads_of(const Tensor& tensor);
 // One int32 or int64 a row.
 IntegerRows index_rows_of(const Tensor& tensor);

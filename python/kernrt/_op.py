@@ -1,5 +1,6 @@
 """What the op families call: `call(op, ...)`, and ways to describe outputs."""
 
+import operator
 from typing import Any, TypeAlias
 
 from kernrt._declarations import OPS, Declaration, Fresh, Handle
@@ -12,6 +13,7 @@ __all__ = [
     "Handle",
     "call",
     "dtype_name",
+    "host_integer",
     "is_array",
     "like",
     "scale_arguments",
@@ -43,6 +45,16 @@ def like(array: Array) -> Fresh:
 def is_array(value: Any) -> bool:
     """Tell an array from a scalar, for options that take either. NumPy's scalars have no length."""
     return not isinstance(value, (int, float)) and hasattr(value, "shape") and hasattr(type(value), "__len__")
+
+
+def host_integer(op: str, argument: str, value: Any) -> Any:
+    """An option that Python computes shapes from."""
+    if isinstance(value, int):
+        return value
+    if is_array(value) or not hasattr(value, "__index__"):
+        raise TypeError(f"{op}: {argument} has type {type(value).__name__}, expected an integer on the host")
+    # A tracer's symbolic integers have no dtype, and stay as they are.
+    return operator.index(value) if hasattr(value, "dtype") else value
 
 
 def scale_arguments(scale: float | Array | None) -> tuple[Any, Array | None]:
