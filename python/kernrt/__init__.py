@@ -6,6 +6,7 @@ from kernrt._cache import append_kv
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
 from kernrt._norm import add_rmsnorm, rmsnorm
+from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._rope import rope
 from kernrt._sampling import sample
 
@@ -17,6 +18,8 @@ __all__ = [
     "add_rmsnorm",
     "append_kv",
     "attention",
+    "kv_lens_from_pages",
+    "locate_tokens",
     "merge_states",
     "rmsnorm",
     "rope",

@@ -3,6 +3,7 @@
 #include "kernels/cache/config.h"
 #include "kernels/merge/config.h"
 #include "kernels/norm/config.h"
+#include "kernels/pages/config.h"
 #include "kernels/rope/config.h"
 #include "kernels/sampling/config.h"
 #include "tests/native/expect.h"
@@ -37,9 +38,14 @@ void check(int32_t rows, int32_t width, DType dtype, bool aligned, const Gpu& gp
   expect_covers(merge, rows, 1, kRowCtaThreads);
   EXPECT(merge.lanes <= 32 && merge.tiles == 1);
 
+  const int page_ctas = pages::choose(rows, gpu);
+  EXPECT((page_ctas > 0) == (rows > 0) && page_ctas <= 2 * gpu.sm_count);
+
   for (int32_t heads : {1, 8, 71}) {
-    const RowTiling cache = cache::choose({rows, heads, width, 2 * width, dtype, aligned}, gpu);
-    expect_covers(cache, rows, heads * 2 * packs, kRowCtaThreads);
+    for (DType cache_dtype : {dtype, DType::kE4M3}) {
+      const cache::Shape shape{rows, heads, width, 2 * width, dtype, cache_dtype, dtype == cache_dtype, pack};
+      expect_covers(cache::choose(shape, gpu), rows, heads * 2 * packs, kRowCtaThreads);
+    }
     if (width == 0 || width > rope::kMaxPairs) continue;
     const RowTiling rope = rope::choose({rows, heads, 1, width, dtype, aligned}, gpu);
     expect_covers(rope, rows, (heads + 1) * packs, rope::kMaxPairs);
@@ -60,6 +66,9 @@ void check_model_shapes() {
   EXPECT(norm::choose({64, 4096, DType::kBFloat16, true}, kH100).held_packs == 2);
   EXPECT(norm::choose({64, 32768, DType::kBFloat16, true}, kH100).held_packs == 4);
   EXPECT(norm::choose({262144, 128, DType::kBFloat16, true}, kH100).tiling.rows_per_cta == 32);
+  EXPECT(cache::item_size({64, 8, 128, 128, DType::kBFloat16, DType::kBFloat16, true, 16}) == 8);
+  EXPECT(cache::item_size({64, 8, 72, 72, DType::kBFloat16, DType::kE4M3, false, 8}) == 8);
+  EXPECT(cache::item_size({64, 8, 72, 72, DType::kE4M3, DType::kE4M3, true, 8}) == 8);
   EXPECT(rope::choose({64, 32, 8, 64, DType::kBFloat16, true}, kH100).tiles == 1);
   EXPECT(sampling::choose({1, 128256, DType::kFloat32, true}, kH100).search.tiles == 63);
   EXPECT(sampling::choose({1800, 8200, DType::kFloat16, true}, kH100).slice_tokens > sampling::kStepTokens);
