@@ -4,7 +4,7 @@ import numpy as np
 
 import kernrt
 from attention_batches import Batch
-from backends import normal
+from backends import FP8_DTYPES, normal
 
 ATTENTION = kernrt.Attention(num_qo_heads=8, num_kv_heads=2, head_dim=128, dtype="bfloat16", causal=True)
 CACHE_SHAPE = (64, 16, 2, 128)
@@ -45,3 +45,29 @@ def assert_same(backend, results, expected):
 def assert_equals_eager(backend, results, kv_lens):
     assert np.isfinite(backend.float64(results[0])).all()
     assert_same(backend, results, step(*map(backend.array, step_inputs(kv_lens).values())))
+
+
+def fp8_step(page_indptr, last_page_len, page_table, qo_indptr, parts, lses, k_cache, v_cache, scales):
+    """The ops that `step` leaves out: it merges a stack, and appends the result to FP8 caches."""
+    kv_lens = kernrt.kv_lens_from_pages(page_indptr, last_page_len, page_size=4)
+    k, _ = kernrt.merge_states(parts, lses, axis=1)
+    _, positions, slots = kernrt.locate_tokens(
+        kv_lens, page_table, page_size=4, qo_indptr=qo_indptr, page_indptr=page_indptr, max_tokens=k.shape[0]
+    )
+    return positions, *kernrt.append_kv(k, k, k_cache, v_cache, slots, k_scale=scales, v_scale=0.5)
+
+
+def fp8_step_inputs(tokens, seed=0):
+    """Three requests, with two of the tokens as padding."""
+    rng = np.random.default_rng([tokens, seed])
+    return {
+        "page_indptr": np.int32([0, 3, 4, 6]),
+        "last_page_len": rng.integers(1, 5, 3, np.int32),
+        "page_table": rng.permutation(6).astype(np.int32),
+        "qo_indptr": np.int32([0, tokens - 4, tokens - 3, tokens - 2]),
+        "parts": normal(rng, (tokens, 5, 2, 64), "float16"),
+        "lses": normal(rng, (tokens, 5, 2), "float32"),
+        "k_cache": np.zeros((6, 4, 2, 64), FP8_DTYPES["float8_e4m3fn"]),
+        "v_cache": np.zeros((6, 4, 2, 64), FP8_DTYPES["float8_e4m3fn"]),
+        "scales": rng.uniform(0.01, 1, 2).astype(np.float32),
+    }

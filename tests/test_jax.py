@@ -9,7 +9,16 @@ import fresh_process
 import kernrt
 from attention_batches import Batch, moved
 from backends import Backend, Jax, normal, on
-from decode_step import ATTENTION, CACHE_SHAPE, assert_equals_eager, assert_same, step, step_inputs
+from decode_step import (
+    ATTENTION,
+    CACHE_SHAPE,
+    assert_equals_eager,
+    assert_same,
+    fp8_step,
+    fp8_step_inputs,
+    step,
+    step_inputs,
+)
 
 jax = pytest.importorskip("jax")
 P = jax.sharding.PartitionSpec
@@ -56,6 +65,12 @@ def test_an_undonated_cache_is_unchanged(backend, transform):
 
 
 @on_jax
+def test_an_fp8_step_under_jit(backend):
+    inputs = moved(backend, fp8_step_inputs(9))
+    assert_same(backend, jax.jit(fp8_step)(**inputs), fp8_step(**inputs))
+
+
+@on_jax
 def test_an_input_made_in_the_same_jit(backend):
     def produce_and_normalise(x, weight):
         x = jax.lax.fori_loop(0, 2048, lambda _, x: x + 2.0**-10, x)
@@ -99,10 +114,17 @@ def mappable_ops(rng):
         "silu_and_mul": (kernrt.silu_and_mul, True, q),
         "rope": (kernrt.rope, True, q, k, counts(5)[0]),
         "merge_states": (kernrt.merge_states, True, q, lse, k[0], lse[0]),
+        "merge_states of a stack": (lambda outs, lses: kernrt.merge_states(outs, lses, axis=0), True, q, lse),
         "rmsnorm over weights": (kernrt.rmsnorm, False, q[0], three(64)),
         "sample with a shared seed": (lambda logits: kernrt.sample(logits, seed=1), False, three(5, 300)),
         "sample with seeds": (lambda x, seed: kernrt.sample(x, seed=seed), False, three(5, 300), counts(5)),
         "append_kv": (kernrt.append_kv, False, q, k, cache[0], cache[1], counts(5)),
+        "locate_tokens": (
+            lambda lens, table: kernrt.locate_tokens(lens, table, page_size=8),
+            False,
+            counts(5),
+            counts(10)[0].reshape(5, 2),
+        ),
         "attention": (kernrt.attention, False, q, k, k[0]),
         "plan and run": (
             lambda lens, q, k: decode.plan(lens).run(q, k, k),

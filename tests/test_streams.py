@@ -10,6 +10,7 @@ import fresh_process
 import kernrt
 from attention_batches import Batch, moved
 from backends import BACKENDS, normal
+from decode_step import assert_same, fp8_step, fp8_step_inputs
 
 DELAY_CYCLES = 200_000_000  # about 100 ms
 
@@ -192,3 +193,15 @@ def test_a_graph_draws_new_tokens_as_its_offset_advances(backend, streams):
         offset += 1
     assert replayed == [backend.numpy(kernrt.sample(logits, seed=7, offset=at)).item() for at in range(100)]
     assert len(set(replayed)) > 90
+
+
+def test_a_graph_follows_later_page_tables_and_scales(backend, streams):
+    inputs = moved(backend, fp8_step_inputs(9))
+    replay, results = streams.capture(lambda: fp8_step(**inputs))
+    for seed in (1, 2):
+        sources = moved(backend, fp8_step_inputs(9, seed))
+        for name, target in inputs.items():
+            streams.copy(target, sources[name])
+        replay()
+        streams.synchronize()
+        assert_same(backend, results, fp8_step(**sources))

@@ -7,7 +7,15 @@ import fresh_process
 import kernrt
 from attention_batches import Batch, moved
 from backends import Torch, normal, on
-from decode_step import ATTENTION, assert_equals_eager, assert_same, step, step_inputs
+from decode_step import (
+    ATTENTION,
+    assert_equals_eager,
+    assert_same,
+    fp8_step,
+    fp8_step_inputs,
+    step,
+    step_inputs,
+)
 
 torch = pytest.importorskip("torch")
 on_torch = on(framework="torch")
@@ -87,6 +95,14 @@ def test_the_other_ops_when_compiled(backend, rng, compiles_once):
     for tokens, offset in [(5, 10), (9, 11)]:
         arrays = [normal(rng, shape, "float16") for shape in [(tokens, 2, 64), (tokens, 2, 64), 64]]
         results = [function(*map(backend.array, arrays), offset) for function in (compiled, ops)]
+        assert_same(backend, *results)
+
+
+@on_torch
+def test_an_fp8_step_when_compiled(backend, compiles_once):
+    compiled = traced(fp8_step)
+    for tokens in (9, 11):
+        results = [function(**moved(backend, fp8_step_inputs(tokens))) for function in (compiled, fp8_step)]
         assert_same(backend, *results)
 
 

@@ -275,6 +275,55 @@ void one_request_with_dirty_scratch() {
   EXPECT(out.all_equal(kTwo));
 }
 
+void a_stack_merges_without_a_log_sum_exp() {
+  const Array<BFloat16> outs({4, 3, 64}, kTwo), out({3, 64}, kSeven);
+  const Array<float> lses({4, 3}, 0);
+  auto args = kernrt::defaults(kernrt_merge_stacked_states_args_init);
+  args.out_a = &outs.tensor;
+  args.lse_a = &lses.tensor;
+  args.out = &out.tensor;
+  kernrt::check(kernrt_merge_stacked_states(&args, stream));
+  EXPECT(out.all_equal(kTwo));
+}
+
+void pages_lead_to_a_slot_of_an_fp8_cache() {
+  Array<int32_t> indptr({2}, 0), last({1}, 2), kv_lens({1}, 0), table({1}, 1), requests({1}, 7),
+      positions({1}, 7);
+  const Array<int64_t> slots({1}, 7);
+  indptr.write({0, 1});
+  auto lengths = kernrt::defaults(kernrt_kv_lens_from_pages_args_init);
+  lengths.page_indptr = &indptr.tensor;
+  lengths.last_page_len = &last.tensor;
+  lengths.out = &kv_lens.tensor;
+  EXPECT(is_refused("page_size is 0", [&] { kernrt::check(kernrt_kv_lens_from_pages(&lengths, stream)); }));
+  lengths.page_size = 2;
+  kernrt::check(kernrt_kv_lens_from_pages(&lengths, stream));
+
+  auto locate = kernrt::defaults(kernrt_locate_tokens_args_init);
+  locate.kv_lens = &kv_lens.tensor;
+  locate.page_table = &table.tensor;
+  locate.page_indptr = &indptr.tensor;
+  locate.requests = &requests.tensor;
+  locate.positions = &positions.tensor;
+  locate.slots = &slots.tensor;
+  locate.page_size = 2;
+  kernrt::check(kernrt_locate_tokens(&locate, stream));
+  EXPECT(requests.all_equal(0) && positions.all_equal(1) && slots.all_equal(3));
+
+  const Array<BFloat16> k({1, 1, 1}, kTwo);
+  Array<uint8_t> k_cache({2, 2, 1, 1}, 0), v_cache({2, 2, 1, 1}, 0);
+  k_cache.tensor.dtype.code = v_cache.tensor.dtype.code = kDLFloat8_e4m3fn;
+  auto append = kernrt::defaults(kernrt_append_kv_args_init);
+  append.k = append.v = &k.tensor;
+  append.k_cache = &k_cache.tensor;
+  append.v_cache = &v_cache.tensor;
+  append.slots = &slots.tensor;
+  append.k_scale = 2;
+  kernrt::check(kernrt_append_kv(&append, stream));
+  const std::vector<uint8_t> one{0, 0, 0, 0x38}, two{0, 0, 0, 0x40};
+  EXPECT(k_cache.read() == one && v_cache.read() == two);
+}
+
 void each_thread_has_its_own_message() {
   EXPECT(is_refused("num_qo_heads is 10", [] { kernrt::Attention(config_of(10, 4, 128)); }));
   std::thread([] {
@@ -292,5 +341,7 @@ int main() {
   byte_offset_skips_a_row();
   an_axis_of_size_one_takes_any_stride();
   one_request_with_dirty_scratch();
+  a_stack_merges_without_a_log_sum_exp();
+  pages_lead_to_a_slot_of_an_fp8_cache();
   each_thread_has_its_own_message();
 }

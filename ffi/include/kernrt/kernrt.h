@@ -55,21 +55,29 @@ static inline void kernrt_add_rmsnorm_args_init(KernrtAddRmsnormArgs* fields) {
 KernrtStatus kernrt_add_rmsnorm(const KernrtAddRmsnormArgs* args, void* stream);
 KernrtStatus kernrt_add_rmsnorm_scratch_size(const KernrtAddRmsnormArgs* args, int64_t* bytes);
 
-/* Copies each token's keys and values to its slot of a paged cache. */
+/* Stores each token's keys and values, divided by their scales, in its slot of a paged cache. */
 typedef struct {
   size_t struct_size;
-  /* [..., heads, dim], float16, bfloat16 or float32 */
+  /* [..., heads, dim], float16, bfloat16, float32, or the FP8 dtype of the caches */
   const DLTensor* k;
   /* [..., heads, dim_v], of k's dtype */
   const DLTensor* v;
-  /* [pages, page_size, heads, dim], of k's dtype; updated */
+  /* [pages, page_size, heads, dim], of k's dtype, float8_e4m3fn or float8_e5m2; updated */
   const DLTensor* k_cache;
-  /* [pages, page_size, heads, dim_v], of k's dtype; updated */
+  /* [pages, page_size, heads, dim_v], of k_cache's dtype; updated */
   const DLTensor* v_cache;
   /* [...], int32 or int64: page * page_size + offset, or -1 to skip the token */
   const DLTensor* slots;
   /* NHD, or HND for caches of [pages, heads, page_size, dim]; default "NHD" */
   const char* layout;
+  /* real = stored * scale; default 1 */
+  double k_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* k_scales;
+  /* real = stored * scale; default 1 */
+  double v_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* v_scales;
 } KernrtAppendKvArgs;
 void kernrt_append_kv_defaults(void* fields, size_t struct_size);
 static inline void kernrt_append_kv_args_init(KernrtAppendKvArgs* fields) {
@@ -131,6 +139,74 @@ void kernrt_attention_config_defaults(void* fields, size_t struct_size);
 static inline void kernrt_attention_config_init(KernrtAttentionConfig* fields) {
   kernrt_attention_config_defaults(fields, sizeof *fields);
 }
+
+/* Finds each request's length: (pages - 1) * page_size + last_page_len, or 0 with no pages. Each array is
+ * int32 or int64. */
+typedef struct {
+  size_t struct_size;
+  /* [batch + 1], where each request's pages begin */
+  const DLTensor* page_indptr;
+  /* [batch], from 1 to page_size */
+  const DLTensor* last_page_len;
+  /* [batch], and may be last_page_len; written */
+  const DLTensor* out;
+  /* the tokens on a page, which must be set; default 0 */
+  int64_t page_size;
+} KernrtKvLensFromPagesArgs;
+void kernrt_kv_lens_from_pages_defaults(void* fields, size_t struct_size);
+static inline void kernrt_kv_lens_from_pages_args_init(KernrtKvLensFromPagesArgs* fields) {
+  kernrt_kv_lens_from_pages_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_kv_lens_from_pages(const KernrtKvLensFromPagesArgs* args, void* stream);
+KernrtStatus kernrt_kv_lens_from_pages_scratch_size(const KernrtKvLensFromPagesArgs* args, int64_t* bytes);
+
+/* Finds each new token's request, position and slot, or -1 for padding. Each array is int32 or int64. */
+typedef struct {
+  size_t struct_size;
+  /* [batch], with the new tokens */
+  const DLTensor* kv_lens;
+  /* [batch, max_pages], or [entries] with page_indptr */
+  const DLTensor* page_table;
+  /* [batch + 1], where each request's tokens begin; without it, each has one; may be NULL */
+  const DLTensor* qo_indptr;
+  /* [batch + 1], where each request's entries begin; may be NULL */
+  const DLTensor* page_indptr;
+  /* [max_tokens]; written */
+  const DLTensor* requests;
+  /* [max_tokens]; written */
+  const DLTensor* positions;
+  /* [max_tokens]: page * page_size + offset; written */
+  const DLTensor* slots;
+  /* the tokens on a page, which must be set; default 0 */
+  int64_t page_size;
+} KernrtLocateTokensArgs;
+void kernrt_locate_tokens_defaults(void* fields, size_t struct_size);
+static inline void kernrt_locate_tokens_args_init(KernrtLocateTokensArgs* fields) {
+  kernrt_locate_tokens_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_locate_tokens(const KernrtLocateTokensArgs* args, void* stream);
+KernrtStatus kernrt_locate_tokens_scratch_size(const KernrtLocateTokensArgs* args, int64_t* bytes);
+
+/* Merges a stack of attention states, of disjoint sets of keys, into that of their union. */
+typedef struct {
+  size_t struct_size;
+  /* [..., dim], float16, bfloat16 or float32, with the states along axis */
+  const DLTensor* out_a;
+  /* [...], float32: the natural log-sum-exp, or -inf for no keys */
+  const DLTensor* lse_a;
+  /* like out_a, without axis; written */
+  const DLTensor* out;
+  /* like lse_a, without axis; written; may be NULL */
+  const DLTensor* lse;
+  /* an axis of lse_a; a negative one counts from its end; default 0 */
+  int64_t axis;
+} KernrtMergeStackedStatesArgs;
+void kernrt_merge_stacked_states_defaults(void* fields, size_t struct_size);
+static inline void kernrt_merge_stacked_states_args_init(KernrtMergeStackedStatesArgs* fields) {
+  kernrt_merge_stacked_states_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_merge_stacked_states(const KernrtMergeStackedStatesArgs* args, void* stream);
+KernrtStatus kernrt_merge_stacked_states_scratch_size(const KernrtMergeStackedStatesArgs* args, int64_t* bytes);
 
 /* Merges the attention states of two disjoint sets of keys into that of their union. */
 typedef struct {
