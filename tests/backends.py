@@ -120,6 +120,7 @@ def _present():
 
 
 BACKENDS = _present()
+HAS_HOPPER = "sm_90" in native.call_for_text("kernrt.gpus").partition("\n")[0]
 
 
 def on(*, framework=None, gpu=None, views=None):

@@ -8,6 +8,7 @@ import pytest
 
 import kernrt
 from attention_batches import HEAD_DIMS, Batch, moved
+from attention_paths import assert_rows
 from backends import DTYPES, on
 
 FORMS = ["rows", "csr", "packed"]
@@ -21,15 +22,6 @@ MIXED = KINDS["mixed"]
 WIDE_KEYS = {"head_dim": 192, "head_dim_v": 128}
 kinds = pytest.mark.parametrize("kind", KINDS)
 promised_or_not = pytest.mark.parametrize("promises", [False, True], ids=["unpromised", "promised"])
-
-
-def assert_rows(results, outputs, key_counts):
-    """Each token's output is exactly one number, and its log-sum-exp that of so many scores of 0."""
-    out, lse = results
-    np.testing.assert_array_equal(out, np.broadcast_to(np.reshape(outputs, (-1, 1, 1)), out.shape))
-    with np.errstate(divide="ignore"):
-        expected = np.broadcast_to(np.log(key_counts)[:, None], lse.shape)
-    np.testing.assert_allclose(lse, expected, rtol=2.0**-21, atol=2.0**-21)
 
 
 @kinds

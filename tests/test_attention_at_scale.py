@@ -3,13 +3,14 @@
 import numpy as np
 import pytest
 
-from attention_batches import HEAD_DIMS, error_bounds
+from attention_batches import E4M3, E5M2, HEAD_DIMS
+from attention_bounds import Arithmetic, error_bounds
 from backends import BACKENDS, on
 from reference.attention import attention
 
 torch = pytest.importorskip("torch")
 
-from torch_batches import TorchBatch, reference  # noqa: E402
+from torch_batches import TorchBatch  # noqa: E402
 
 SEEDS = [
     pytest.param(backend, seed, id=f"{backend.name}-{seed}")
@@ -123,17 +124,68 @@ def test_error_is_within_twice_that_of_pytorch(backend, dtype, head_dim, kind):
         assert ours.abs().max().item() <= 2 * theirs.abs().max().item()
 
 
+# kv_lens and qo_lens
+LARGE = {
+    "decode": ([32768, 9000, 1024, 1025, *range(100, 3000, 200)], None),
+    "verification": ([20000, 4096, 4099, 700, 8], [4, 8, 3, 1, 8]),
+    "prefill": ([8192, 3001], [8192, 3001]),
+    "mixed": ([32768, 5000, 2000, 16000, 900], [1024, 1, 2000, 1, 3]),
+}
+LARGE_OPTIONS = {
+    "window": {"window_left": 1023},
+    "narrow window": {"window_left": 127, "head_dim": 64, "heads": (16, 2)},
+    "e4m3 cache": {"kv_dtype": E4M3},
+    "e5m2 cache": {"kv_dtype": E5M2, "dtype": "float16", "head_dim": 256, "heads": (4, 1)},
+    "all FP8": {"dtype": E4M3},
+    "all FP8, packed and full": {"dtype": E4M3, "form": "packed", "causal": False},
+    "all FP8 in a window": {"dtype": E4M3, "window_left": 2000, "head_dim": 64, "page_size": 64},
+}
+
+
+def verify_sample(backend, batch, **planning):
+    results = run_in_dirty_memory(backend, batch, batch.inputs(), planning, 0xFF)
+    batch.check_sample(*results, portable=planning.get("portable"))
+
+
+@on(framework="torch")
+@pytest.mark.parametrize("kind", LARGE)
+@pytest.mark.parametrize("name", LARGE_OPTIONS)
+def test_windows_and_fp8(backend, kind, name):
+    shrink = 1 if backend.on_gpu else 32
+    lengths = [each and -(-np.array(each) // shrink) for each in LARGE[kind]]
+    options = dict(LARGE_OPTIONS[name])
+    if "window_left" in options:
+        options["window_left"] //= shrink
+    # Large enough that a few keys decide a row.
+    batch = TorchBatch(backend, *lengths, sm_scale=0.2, **options).with_scales()
+    for portable in range(1 + (backend.on_gpu and kind in ("prefill", "mixed"))):
+        verify_sample(backend, batch, promises=kind == "verification", portable=portable)
+
+
+@on(framework="torch")
+@pytest.mark.parametrize("tokens", [1, 5])
+@pytest.mark.parametrize("options", [{}, {"kv_dtype": E4M3}, {"dtype": E4M3}, {"window_left": 3000}], ids=str)
+def test_many_requests_on_long_prefixes(backend, rng, tokens, options):
+    common, by_group = (8192, [9000, 8192, 12001]) if backend.on_gpu else (128, [150, 128, 201])
+    kv_lens = np.repeat(by_group, [20, 3, 17]) + rng.integers(tokens, 200, 40)
+    batch = TorchBatch(backend, kv_lens, [tokens] * 40, heads=(4, 1), sm_scale=0.2, **options)
+    batch.with_prefixes([[0, 40, 40, 40], [0, 20, 23, 40]], [[common, 0, 0], by_group])
+    verify_sample(backend, batch.with_scales(), promises=True)
+
+
 @on(framework="torch", gpu=False)
-@pytest.mark.parametrize("causal", [False, True])
-@pytest.mark.parametrize("rounds_probabilities", [False, True])
-def test_the_pytorch_reference_is_the_numpy_one(backend, causal, rounds_probabilities):
-    options = {"heads": (6, 2), "head_dim": 192, "head_dim_v": 128, "dtype": "float16", "causal": causal}
-    batch = TorchBatch(backend, [70], [75], **options)
-    tensors, visible = (batch.q, batch.keys[0], batch.values[0]), backend.array(batch.visible_keys())
-    results, bounds = reference(*tensors, visible, batch.dtype, rounds_probabilities, None)
-    arrays = list(map(backend.numpy, tensors))
-    for got, expected in zip(results, attention(*arrays, **batch.options), strict=True):
+@pytest.mark.parametrize("options", [{"causal": False}, {}, {"window_left": 9}], ids=str)
+@pytest.mark.parametrize(
+    "arithmetic",
+    [Arithmetic("float16", False), Arithmetic("float16", True), Arithmetic("bfloat16", True, True, True)],
+    ids=["CPU", "GPU", "FP8 and prefixes"],
+)
+def test_the_pytorch_reference_is_the_numpy_one(backend, options, arithmetic):
+    sizes = {"heads": (6, 2), "head_dim": 192, "head_dim_v": 128}
+    batch = TorchBatch(backend, [70], [75], dtype="float16", **sizes, **options).with_scales()
+    results, bounds = batch.expected(0, np.arange(75), arithmetic)
+    arrays = list(map(backend.numpy, (batch.q, batch.keys[0], batch.values[0])))
+    for got, expected in zip(results, attention(*arrays, **batch.options_of(0)), strict=True):
         np.testing.assert_allclose(got, expected, rtol=0, atol=1e-13)
-    expected_bounds = error_bounds(*arrays, batch.dtype, rounds_probabilities, **batch.options)
-    for got, expected in zip(bounds, expected_bounds, strict=True):
+    for got, expected in zip(bounds, error_bounds(*arrays, arithmetic, **batch.options_of(0)), strict=True):
         np.testing.assert_allclose(got, expected, rtol=1e-12)

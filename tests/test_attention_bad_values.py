@@ -1,12 +1,14 @@
 """Bad values inside attention's arrays: the CPU and KERNRT_CHECK=1 raise, and a GPU gives NaN."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import pytest
 
 import fresh_process
-from attention_batches import Batch, moved
+from attention_batches import E4M3, Batch, moved
+from attention_paths import each_gpu_kernel
 from backends import BACKENDS, on
 
 KV_LENS = [40, 1200, 70]
@@ -26,15 +28,15 @@ class Fault:
     form: str = "rows"
     bounds: dict = field(default_factory=dict)
 
-    def run(self, backend, qo_lens):
-        batch = Batch(KV_LENS, qo_lens, heads=(4, 1), head_dim=64, form=self.form)
+    def run(self, backend, qo_lens, make=Batch, **tuning):
+        batch = make(KV_LENS, qo_lens, heads=(4, 1), head_dim=64, form=self.form)
         lengths, inputs = batch.lengths(), batch.inputs(unused=0, pages=100)
         arrays = lengths if self.array in lengths else inputs
         if abs(self.value) >= 2**31:
             arrays[self.array] = arrays[self.array].astype(np.int64)
         arrays[self.array][self.index] = self.value
         bounds = batch.bounds() | self.bounds | {"max_qo_len": max(qo_lens)}
-        plan = batch.attention(cluster=4).plan(**moved(backend, lengths), **bounds)
+        plan = batch.attention(cluster=4, **tuning).plan(**moved(backend, lengths), **bounds)
         results = plan.run(**moved(backend, inputs | batch.outputs(fill=7)))
         return batch, *map(backend.float64, results)
 
@@ -126,6 +128,42 @@ def test_a_gpu_marks_the_rows_concerned(backend, kind):
     for fault in each_fault(backend, FAULTS):
         batch, out, lse = fault.run(backend, QO_LENS[kind])
         batch.check(backend, out, lse, requests=[0, 2])
+        seeing = slice(-(KV_LENS[1] - fault.first_key), None)
+        assert np.isnan(out[batch.rows_of(1)][seeing]).all(), fault
+        assert np.isnan(lse[batch.rows_of(1)][seeing]).all(), fault
+
+
+# Each could hide a NaN: by clamping a score, by outweighing it, or by a conversion.
+OPTIONS = {
+    "window and sinks": lambda *lengths, **sizes: Batch(*lengths, window_left=800, **sizes).with_sinks(),
+    "soft cap and alibi": partial(Batch, soft_cap=3.0, alibi=True),
+    "rope": partial(Batch, rope_theta=1e4),
+    "FP8 cache": partial(Batch, kv_dtype=E4M3),
+    "all FP8": partial(Batch, dtype=E4M3),
+    "batch invariant": partial(Batch, batch_invariant=True),
+    "mask": lambda *lengths, **sizes: Batch(*lengths, **sizes).with_mask(16, density=1),
+    "blocks": lambda *lengths, **sizes: Batch(*lengths, **sizes).with_blocks((16, 48), density=1),
+}
+FAULTS_UNDER_OPTIONS = ["page beyond the cache", "negative last page", "length beyond the table"]
+
+
+@on(gpu=False)
+@pytest.mark.parametrize("option", OPTIONS)
+def test_the_cpu_raises_under_each_option(backend, option):
+    for fault in map(FAULTS.get, FAULTS_UNDER_OPTIONS):
+        with backend.raises_for_bad_values(fault.message):
+            fault.run(backend, QO_LENS["short"], OPTIONS[option])
+
+
+@each_gpu_kernel
+@pytest.mark.parametrize("kind", QO_LENS)
+@pytest.mark.parametrize("option", OPTIONS)
+def test_a_gpu_marks_the_rows_under_each_option(kernels, kind, option):
+    for fault in map(FAULTS.get, [*FAULTS_UNDER_OPTIONS, "negative length"]):
+        batch, out, lse = fault.run(
+            kernels.backend, QO_LENS[kind], OPTIONS[option], portable=kernels.portable
+        )
+        batch.check(kernels.backend, out, lse, requests=[0, 2], portable=kernels.portable)
         seeing = slice(-(KV_LENS[1] - fault.first_key), None)
         assert np.isnan(out[batch.rows_of(1)][seeing]).all(), fault
         assert np.isnan(lse[batch.rows_of(1)][seeing]).all(), fault

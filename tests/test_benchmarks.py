@@ -1,5 +1,6 @@
 """The benchmarks' shapes, floors, inputs and checks. Nothing here depends on a time."""
 
+import dataclasses
 import json
 import math
 import subprocess
@@ -13,6 +14,7 @@ from backends import on
 torch = pytest.importorskip("torch")
 
 from benchmarks import attention, attention_peers, report, timing  # noqa: E402
+from benchmarks.attention_reference import checker, reference  # noqa: E402
 from benchmarks.harness import KERNRT, TOLERANCE, Result, check_and_time  # noqa: E402
 from benchmarks.suites import SUITES, rows, sampling  # noqa: E402
 
@@ -32,6 +34,12 @@ FLOORS = {
     "decode b64 kv4096 h8/1": 43.2,
     "decode b32 kv4096 h28/4": 86.4,
     "verify b32 q4 kv4096": 173,
+    "decode b64 kv4096 fp8kv": 173,
+    "decode b64 kv32768 window1024": 86.6,
+    "decode b64 kv16384+128 prefix": 32.7,
+    "prefill full b2 s8192 fp8": 1374,
+    "prefill full b2 s8192 sparse25": 687,
+    "chunk q1024 kv32768 window1024": 21.5,
     "prefill causal b1 s512": 3.37,
     "prefill causal b16 s1024": 172,
     "prefill causal b4 s4096": 687,
@@ -66,6 +74,20 @@ SMALL_SHAPES = {
     "full": attention.uniform(2, 5, 33, causal=False, **SMALL),
     "mixed": attention.Shape((90, 1, 4), (130, 17, 16), **SMALL),
 }
+SMALL_OPTIONS = {
+    "e4m3 cache": {"kv_dtype": attention.E4M3},
+    "e5m2 cache": {"kv_dtype": attention.E5M2},
+    "all FP8": {"dtype": attention.E4M3},
+    "window": {"window_left": 20},
+    "soft cap": {"soft_cap": 2.0},
+    "alibi": {"alibi": True},
+    "rope": {"rope_theta": 1e4},
+    "sinks": {"sinks": True},
+    "tree": {"tree_mask": True},
+    "blocks": {"block": (2, 8), "block_density": 0.25, "causal": False},
+    "prefix": {"shared_keys": 32, "prefix_hint": True},
+    "invariant": {"batch_invariant": True},
+}
 
 
 def run_benchmarks(*arguments):
@@ -94,30 +116,59 @@ def test_pages_are_shuffled_and_each_is_used_once():
 def test_kernrt_passes_the_attention_check(name):
     inputs = attention.make_inputs(SMALL_SHAPES[name], "cpu")
     calls = attention.kernrt_calls(attention.make_attention(inputs.shape), inputs)
-    error_of = attention.checker(inputs)
+    error_of = checker(inputs)
     assert error_of(calls[0]()) < TOLERANCE < error_of(calls[1]())
+
+
+@pytest.mark.parametrize("name", SMALL_OPTIONS)
+def test_kernrt_passes_the_attention_check_with_each_option(name):
+    inputs = attention.make_inputs(attention.uniform(3, 5, 64, **SMALL, **SMALL_OPTIONS[name]), "cpu")
+    calls, error_of = attention.kernrt_calls(attention.make_attention(inputs.shape), inputs), checker(inputs)
+    assert error_of(calls[0]()) < TOLERANCE <= inputs.shape.tolerance < error_of(calls[1]())
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL_OPTIONS if name not in ("prefix", "invariant")])
+def test_a_dropped_option_fails_the_attention_check(name):
+    inputs = attention.make_inputs(attention.uniform(3, 5, 64, **SMALL, **SMALL_OPTIONS[name]), "cpu")
+    kept = {key: getattr(inputs.shape, key) for key in ("dtype", "kv_dtype", "causal")}
+    plain = dataclasses.replace(inputs, shape=attention.uniform(3, 5, 64, **SMALL, **kept), run_options={})
+    out = attention.kernrt_calls(attention.make_attention(plain.shape), plain)[0]()
+    assert checker(inputs)(out) > inputs.shape.tolerance
+
+
+def test_shared_pages_tree_and_blocks_are_as_named():
+    options = SMALL_OPTIONS["prefix"] | SMALL_OPTIONS["tree"] | SMALL_OPTIONS["blocks"]
+    inputs = attention.make_inputs(attention.uniform(3, 4, 64, **SMALL, **options), "cpu")
+    assert [len(column.unique()) for column in inputs.page_table.T] == [1, 1, 3, 3]
+    assert inputs.run_options["mask"].tolist() == [[1, 0, 0, 0], [1, 1, 0, 0], [1, 0, 1, 0], [1, 1, 0, 1]] * 3
+    assert [blocks.sum(1).tolist() for blocks in inputs.blocks] == [[2, 2]] * 3
+
+
+def test_a_name_means_one_shape_in_every_suite():
+    for suite in SUITES.values():
+        assert [case for case in suite.cases if case != CASES[case.name]] == []
 
 
 @pytest.mark.parametrize("name", ["decode", "page1", "prefill", "full"])
 def test_pytorch_on_contiguous_copies_passes_the_attention_check(name):
     inputs = attention.make_inputs(SMALL_SHAPES[name], "cpu")
     assert attention_peers.PEERS["cuDNN, contiguous"].has_shape(inputs.shape)
-    assert attention.checker(inputs)(attention_peers.pytorch_contiguous("MATH", inputs)[0]()) < TOLERANCE
+    assert checker(inputs)(attention_peers.pytorch_contiguous("MATH", inputs)[0]()) < TOLERANCE
 
 
 def test_a_prompt_and_decodes_in_turn_pass_the_attention_check():
     inputs = attention.make_inputs(attention.Shape((40, 1, 1), (50, 17, 16), **SMALL), "cpu")
     peer = attention_peers.PEERS["kernrt, in turn"]
     assert peer.has_shape(inputs.shape)
-    assert attention.checker(inputs)(peer.make_calls(inputs)[0]()) < TOLERANCE
+    assert checker(inputs)(peer.make_calls(inputs)[0]()) < TOLERANCE
 
 
 def test_an_unwritten_row_fails_the_attention_check_though_it_is_not_compared():
     inputs = attention.make_inputs(SMALL_SHAPES["mixed"], "cpu")
-    compared, expected = attention.reference(inputs)
+    compared, expected = reference(inputs)
     out = inputs.new_out()
     out[compared] = expected.to(out.dtype)
-    assert attention.checker(inputs)(out) == math.inf
+    assert checker(inputs)(out) == math.inf
 
 
 @pytest.mark.parametrize(
@@ -172,8 +223,9 @@ def test_a_filter_that_matches_nothing_is_refused():
 @on(framework="torch", gpu=True)
 def test_the_command_prints_a_table_and_writes_json(backend, tmp_path):
     names = ["decode b1 kv1024", "rmsnorm 1x4096", "sample plain logits b1", "plan b256"]
+    suites = ["decode", "rows", "sampling", "host"]
     process = run_benchmarks(
-        "--filter", f"^({'|'.join(names)})$", "--no-peers", "--json", tmp_path / "out.json"
+        *suites, "--filter", f"^({'|'.join(names)})$", "--no-peers", "--json", tmp_path / "out.json"
     )
     assert process.returncode == 0, process.stderr
     written = json.loads((tmp_path / "out.json").read_text())

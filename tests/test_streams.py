@@ -8,7 +8,7 @@ import pytest
 
 import fresh_process
 import kernrt
-from attention_batches import Batch, moved
+from attention_batches import E4M3, Batch, moved
 from backends import BACKENDS, normal
 from decode_step import assert_same, fp8_step, fp8_step_inputs
 
@@ -173,7 +173,8 @@ def replay_each(backend, streams, batches):
     for batch in batches:
         sources = moved(backend, batch.lengths() | batch.inputs(**sizes))
         for name, target in (lengths | inputs).items():
-            streams.copy(target, sources[name])
+            if not isinstance(target, int):
+                streams.copy(target, sources[name])
         replay()
         streams.synchronize()
         batch.check(backend, *map(backend.float64, results))
@@ -181,6 +182,35 @@ def replay_each(backend, streams, batches):
 
 def test_a_graph_captured_cold_serves_later_lengths(backend):
     fresh_process.call(replay_with_other_lengths, backend.name)
+
+
+# kv_lens and qo_lens, with 48 rows of q
+STEPS = [([128] * 4, [12] * 4), ([700, 3000, 900, 650], [1, 1, 1, 45]), ([300, 260, 0, 40], [2, 1, 5, 0])]
+PREFIXES = [
+    ([[0, 4, 4], [0, 2, 4]], [[0, 0], [0, 0]]),
+    ([[0, 4, 4], [0, 3, 4]], [[512, 0], [690, 512]]),
+    ([[0, 2, 4], [0, 1, 4]], [[250, 0], [0, 0]]),
+]
+
+
+def replay_with_other_options(name):
+    def batches(**options):
+        for seed, (kv_lens, qo_lens) in enumerate(STEPS):
+            batch = Batch(kv_lens, qo_lens, padding=48 - sum(qo_lens), seed=seed, **options)
+            yield batch.with_scales("one", "heads", "heads").with_sinks()
+
+    for steps in (
+        [batch.with_prefixes(*each) for batch, each in zip(batches(kv_dtype=E4M3), PREFIXES, strict=True)],
+        [batch.with_blocks((8, 32), capacity=(12, 400)) for batch in batches()],
+        [batch.with_mask(13, True).with_slopes() for batch in batches(window_left=200, alibi=True)],
+        list(batches(dtype=E4M3)),
+        list(batches(batch_invariant=True)),
+    ):
+        replay_each(PRESENT[name], STREAMS[name](), steps)
+
+
+def test_a_graph_serves_later_prefixes_patterns_masks_and_scales(backend):
+    fresh_process.call(replay_with_other_options, backend.name)
 
 
 def test_a_graph_draws_new_tokens_as_its_offset_advances(backend, streams):

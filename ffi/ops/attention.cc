@@ -1,12 +1,10 @@
 // Attention's exports: planning, running, the one-request form, and the handles that C keeps them in.
-#include "ffi/ops/attention_checks.h"
+#include "ffi/ops/attention_plan.h"
+#include "ffi/ops/attention_run.h"
 #include "ffi/runtime/export.h"
 
 namespace kernrt::ffi {
 namespace {
-
-using attention::Schedule;
-using attention::Scratch;
 
 AttentionSpec parse_config(std::string_view text) {
   AttentionConfig config;
@@ -26,6 +24,12 @@ struct PlanIdentity {
     op.option("max_tokens", capacity.max_tokens, "").not_in_c_struct();
     op.option("max_qo_len", capacity.max_qo_len, "").not_in_c_struct();
     op.option("max_kv_len", capacity.max_kv_len, "").not_in_c_struct();
+    op.option("prefix_levels", capacity.prefix_levels, "").not_in_c_struct();
+    op.option("max_prefix_groups", capacity.max_prefix_groups, "").not_in_c_struct();
+    op.option("block_queries", capacity.block_queries, "").not_in_c_struct();
+    op.option("block_keys", capacity.block_keys, "").not_in_c_struct();
+    op.option("max_block_rows", capacity.max_block_rows, "").not_in_c_struct();
+    op.option("max_blocks", capacity.max_blocks, "").not_in_c_struct();
   }
 
   AttentionSpec spec() const {
@@ -35,24 +39,22 @@ struct PlanIdentity {
 
 struct PlanUpdate {
   static constexpr const char* kName = "plan_update";
-  Tensor kv_lens, qo_indptr, plan;
+  PlanInputs inputs;
+  Tensor plan;
   PlanIdentity identity;
 
   void declare(Declaration& op) const {
     op.doc("The lengths of one step, on the plan's device.");
-    op.input("kv_lens", kv_lens, "int32 or int64 [batch]: each request's keys, the new ones included");
-    op.input("qo_indptr", qo_indptr, "int32 or int64 [batch + 1]: rows of q; without it, one each")
-        .optional();
+    inputs.declare_lengths(op);
     op.output("plan", plan, "uint8 [bytes]").not_in_c_struct();
     identity.declare(op);
+    inputs.declare_options(op);
   }
 
   void run(Call& call) const {
     const AttentionSpec spec = identity.spec();
-    plan.expect_bytes(workspace_bytes(spec));
-    attention::PlanParams params = plan_params(spec, kv_lens, qo_indptr, call);
-    params.schedule = Schedule(plan.data(), params.shape, params.config);
-    call.launch(params);
+    plan.expect_bytes(spec.bytes());
+    launch_planner(spec, inputs, plan.data(), call);
   }
 };
 
@@ -61,83 +63,105 @@ constexpr const char* kLseDoc = "float32 [tokens, num_qo_heads]: the natural log
 
 struct PlanRun {
   static constexpr const char* kName = "plan_run";
-  AttentionTensors tensors;
+  RunInputs inputs;
   Tensor scratch, plan;
   PlanIdentity identity;
 
   void declare(Declaration& op) const {
     op.doc("One layer's attention over a planned batch.");
-    op.input("q", tensors.q, kQueryDoc);
+    op.input("q", inputs.q, kQueryDoc);
     op.input(
-        "k", tensors.k,
+        "k", inputs.k,
         "[pages, page_size, num_kv_heads, head_dim], or with no page_table [keys, num_kv_heads, head_dim] in "
         "request order; the layout HND puts the head axis before the one of tokens");
-    op.input("v", tensors.v, "like k, with a last axis of head_dim_v");
-    op.input("page_table", tensors.page_table,
+    op.input("v", inputs.v, "like k, with a last axis of head_dim_v");
+    op.input("page_table", inputs.page_table,
              "int32 or int64 [batch, max_pages], or [entries] with page_indptr")
         .optional();
-    op.input("page_indptr", tensors.page_indptr, "int32 or int64 [batch + 1]").optional();
-    op.output("out", tensors.out, "like q, with the last axis of v");
-    op.output("lse", tensors.lse, kLseDoc).optional();
+    op.input("page_indptr", inputs.page_indptr, "int32 or int64 [batch + 1]").optional();
+    op.output("out", inputs.out, "like q, with the last axis of v, and 16-bit where q is FP8");
+    op.output("lse", inputs.lse, kLseDoc).optional();
     op.scratch(scratch);
     op.input("plan", plan, "uint8 [bytes]").not_in_c_struct();
     identity.declare(op);
+    inputs.options.declare(op);
   }
 
   void run(Call& call) const {
     const AttentionSpec spec = identity.spec();
-    plan.expect_bytes(workspace_bytes(spec));
-    attention::RunParams params = run_params(spec, tensors, call);
-    params.schedule = Schedule(plan.data(), params.shape, params.config);
-    params.scratch = Scratch(call.take_scratch(scratch, scratch_bytes(spec)), params.shape, params.config);
-    if (call.checks_values()) check_planned_values(params, plan, tensors, call);
-    call.launch(params);
+    plan.expect_bytes(spec.bytes());
+    attention::RunParams params = run_params(spec, inputs, call);
+    void* memory = call.take_scratch(scratch, scratch_bytes(spec));
+    if (call.checks_values()) check_planned_values(spec, params, plan, inputs, call);
+    launch_parts(spec, params, plan.data(), memory, call);
   }
 };
 
 struct SingleAttention {
   static constexpr const char* kName = "attention";
-  AttentionTensors tensors;
+  RunInputs inputs;
   Tensor scratch;
   AttentionConfig options;
+  int64_t block_queries = 0, block_keys = 0;
+  BlockPattern blocks;
 
   void declare(Declaration& op) const {
     op.doc("Attention for one request, with no plan to make.");
-    op.input("q", tensors.q, kQueryDoc);
-    op.input("k", tensors.k, "[keys, num_kv_heads, head_dim], or for HND [num_kv_heads, keys, head_dim]");
-    op.input("v", tensors.v, "like k, with a last axis of head_dim_v");
-    op.output("out", tensors.out, "like q, with the last axis of v");
-    op.output("lse", tensors.lse, kLseDoc).optional();
+    op.input("q", inputs.q, kQueryDoc);
+    op.input("k", inputs.k, "[keys, num_kv_heads, head_dim], or for HND [num_kv_heads, keys, head_dim]");
+    op.input("v", inputs.v, "like k, with a last axis of head_dim_v");
+    op.output("out", inputs.out, "like q, with the last axis of v, and 16-bit where q is FP8");
+    op.output("lse", inputs.lse, kLseDoc).optional();
     op.scratch(scratch);
-    op.option("causal", options.causal, "a query sees the keys up to its own, counted from the end");
-    op.option("sm_scale", options.sm_scale, "multiplies the scores; 0 for 1 / sqrt(head_dim)");
-    op.option("layout", options.layout, "NHD or HND");
+    inputs.options.declare(op);
+    options.declare_options(op);
+    op.option("block_queries", block_queries, "the height of a block of a sparse pattern; 0 for no pattern");
+    op.option("block_keys", block_keys, "its width");
+    blocks.declare(op);
   }
 
   void run(Call& call) const {
-    const Tensor &q = tensors.q, &k = tensors.k;
-    const bool head_major = is_head_major(options.layout);
-    q.expect_ndim(3, kQueryDoc);
-    k.expect_ndim(3, head_major ? "[num_kv_heads, keys, head_dim]" : "[keys, num_kv_heads, head_dim]");
-    const int64_t keys = k.size(head_major);
-    require(keys <= attention::kMaxKvLen, "k has ", keys, " keys, expected at most ", attention::kMaxKvLen);
+    inputs.q.expect_ndim(3, kQueryDoc);
+    for (const Tensor* tensor : {&inputs.k, &inputs.v})
+      tensor->expect_ndim(
+          3, is_head_major(options.layout) ? "[num_kv_heads, keys, dim]" : "[keys, num_kv_heads, dim]");
+    const AttentionSpec spec = with_capacity(config().checked(), capacity());
+    attention::RunParams params = run_params(spec, inputs, call);
+    const int64_t plan_bytes = round_up(spec.bytes(), 256);
+    auto* memory = static_cast<char*>(call.take_scratch(scratch, plan_bytes + scratch_bytes(spec)));
+    launch_planner(spec, {.blocks = blocks}, memory, call);
+    if (!call.is_dry_run()) launch_parts(spec, params, memory, memory + plan_bytes, call);
+  }
+
+ private:
+  AttentionConfig config() const {
+    const Tensor &q = inputs.q, &k = inputs.k;
     AttentionConfig config = options;
     config.num_qo_heads = q.size(1);
-    config.num_kv_heads = k.size(!head_major);
+    config.num_kv_heads = k.size(!is_head_major(options.layout));
     config.head_dim = q.size(2);
-    config.head_dim_v = config.head_dim == 192 && tensors.v.ndim() == 3 ? tensors.v.size(2) : 0;
-    AttentionSpec spec =
-        with_capacity(config.checked(), {.batch_size = 1, .max_tokens = q.size(0), .max_kv_len = keys});
-    spec.shape.dtype = q.float_type();
+    config.head_dim_v = inputs.v.size(2);
+    // A dtype that does not fit is left out here, and then refused under its tensor's name.
+    const DType dtype = q.stored_type();
+    config.dtype = name_of(dtype);
+    if (!is_fp8(dtype) && is_fp8(k.stored_type())) config.kv_dtype = name_of(k.stored_type());
+    if (is_fp8(dtype) && inputs.out.float_type() == DType::kFloat16) config.out_dtype = "float16";
+    return config;
+  }
 
-    attention::RunParams params = run_params(spec, tensors, call);
-    const int64_t plan_bytes = round_up(workspace_bytes(spec), 256);
-    auto* memory = static_cast<char*>(call.take_scratch(scratch, plan_bytes + scratch_bytes(spec)));
-    if (call.is_dry_run()) return;
-    params.schedule = Schedule(memory, params.shape, params.config);
-    params.scratch = Scratch(memory + plan_bytes, params.shape, params.config);
-    call.launch(attention::PlanParams{params.shape, params.config, params.schedule, /*batch=*/1});
-    call.launch(params);
+  PlanCapacity capacity() const {
+    const int32_t keys = bounded("the number of keys in k", inputs.k.size(is_head_major(options.layout)), 0,
+                                 attention::kMaxKvLen);
+    PlanCapacity capacity{.batch_size = 1,
+                          .max_tokens = inputs.q.size(0),
+                          .max_kv_len = keys,
+                          .block_queries = block_queries,
+                          .block_keys = block_keys};
+    if (blocks.indptr || blocks.indices) {
+      capacity.max_block_rows = blocks.checked_rows();
+      capacity.max_blocks = blocks.indices.size(0);
+    }
+    return capacity;
   }
 };
 
@@ -145,7 +169,7 @@ struct SingleAttention {
 int workspace_terms(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) {
   return guarded_for_ffi("Attention", [&] {
     require(count == 1, "got ", count, " arguments, expected the configuration");
-    const attention::WorkspaceSize size(parse_config(text_from(values[0], "config")).shape);
+    const attention::WorkspaceTerms size(parse_config(text_from(values[0], "config")).shape);
     return_text(std::to_string(size.fixed) + " " + std::to_string(size.per_request) + " " +
                     std::to_string(size.per_token),
                 result);
@@ -186,9 +210,8 @@ KERNRT_EXPORTED void kernrt_attention_destroy(void* attention) {
 KERNRT_EXPORTED int kernrt_plan_workspace_size(const AttentionSpec* attention, const void* capacity,
                                                int64_t* bytes) {
   return guarded_for_c("plan_workspace_size", [&] {
-    store_size(
-        workspace_bytes(with_capacity(given(attention, "attention"), from_c_struct<PlanCapacity>(capacity))),
-        bytes);
+    store_size(with_capacity(given(attention, "attention"), from_c_struct<PlanCapacity>(capacity)).bytes(),
+               bytes);
   });
 }
 
@@ -200,8 +223,8 @@ KERNRT_EXPORTED int kernrt_plan_create(const AttentionSpec* attention, const voi
         with_capacity(given(attention, "attention"), from_c_struct<PlanCapacity>(capacity));
     const Tensor memory(&given(workspace, "workspace"), "workspace");
     check_description(memory);
-    memory.expect_bytes(workspace_bytes(spec));
-    auto* handle = new PlanHandle{spec, *workspace, workspace_bytes(spec)};
+    memory.expect_bytes(spec.bytes());
+    auto* handle = new PlanHandle{spec, *workspace, spec.bytes()};
     handle->workspace.shape = &handle->bytes;
     handle->workspace.strides = nullptr;
     *plan = handle;

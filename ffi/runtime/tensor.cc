@@ -173,12 +173,15 @@ bool certainly_overlap(const Tensor& a, const Tensor& b) {
   return phase < first.bytes || phase + second.bytes > first.pitch;
 }
 
+const char* name_of(DType dtype) {
+  constexpr const char* kNames[] = {"float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"};
+  return kNames[static_cast<int>(dtype)];
+}
+
 DType parse_dtype(const char* argument, std::string_view name) {
-  if (name == "float32") return DType::kFloat32;
-  if (name == "float16") return DType::kFloat16;
-  if (name == "bfloat16") return DType::kBFloat16;
-  if (name == "float8_e4m3fn") return DType::kE4M3;
-  if (name == "float8_e5m2") return DType::kE5M2;
+  for (DType candidate : kStoredTypes) {
+    if (name == name_of(candidate)) return candidate;
+  }
   fail(ErrorKind::kType, argument, " is '", name, "', expected ", kStoredTypeNames);
 }
 

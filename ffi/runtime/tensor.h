@@ -111,7 +111,9 @@ inline int64_t Tensor::stride(int axis) const {
 // True only if the two share an element. It may miss an overlap between views of unlike strides.
 bool certainly_overlap(const Tensor& a, const Tensor& b);
 
-// Parses an option that names a DType, as NumPy and PyTorch do.
+// As NumPy and PyTorch have it.
+const char* name_of(DType dtype);
+// Parses an option that holds such a name.
 DType parse_dtype(const char* argument, std::string_view name);
 // Parses the `layout` option, and tells whether it is "HND".
 bool is_head_major(std::string_view layout);

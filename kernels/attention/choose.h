@@ -2,46 +2,13 @@
 // lengths.
 #pragma once
 
+#include "kernels/attention/shape.h"
 #include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
 
 namespace kernrt::attention {
 
-// The query heads that share a KV head are packed into the rows of one tile: row = token * group + head.
-struct Shape {
-  int32_t qo_heads, kv_heads, head_dim, head_dim_v;
-  DType dtype;
-  bool causal;
-  // Bounds on every batch that is planned.
-  int32_t batch, max_tokens, max_qo_len, max_kv_len;
-
-  KERNRT_HD int32_t group() const { return qo_heads / kv_heads; }
-  // Of K and V together, for one key and head, on a GPU.
-  KERNRT_HD int32_t key_bytes() const { return 2 * (head_dim + head_dim_v); }
-  KERNRT_HD int32_t max_request_rows() const { return max_qo_len * group(); }
-};
-
-inline constexpr int32_t kMaxBatch = 1 << 20;
-inline constexpr int32_t kMaxKvLen = 1 << 30;
-inline constexpr int32_t kMaxRows = 1 << 30;  // tokens times query heads
-
 // Workspace and scratch are sized for this many CTAs at once, so that no size depends on the GPU.
 inline constexpr int32_t kMaxCtas = 320;
-
-inline constexpr int32_t kLongRows = 128;
-
-// Keys in a block of the long-query kernels: the most whose scores fit in registers and shared memory.
-KERNRT_HD constexpr int32_t portable_keys(int32_t head_dim) {
-  return head_dim == 256 ? 32 : head_dim == 128 ? 48 : 64;
-}
-KERNRT_HD constexpr int32_t hopper_keys(int32_t head_dim) {
-  return head_dim == 256 ? 80 : head_dim == 64 ? 192 : 128;
-}
-
-// The short-query kernel: each warp streams its own tiles of 16 or 32 keys through this much shared memory.
-inline constexpr int32_t kShortSharedBytes = 98 * 1024;
-KERNRT_HD constexpr int32_t short_warps(int32_t head_dim) { return head_dim > 128 ? 2 : 4; }
-KERNRT_HD constexpr int32_t short_warp_keys(int32_t head_dim) { return head_dim < 128 ? 32 : 16; }
 
 // What the planner needs to divide the SMs between the two lists. All 0 where they run in turn.
 struct Overlap {
@@ -67,7 +34,8 @@ struct Config {
   // their results in shared memory, so a run is a single launch.
   int32_t cluster;
 
-  bool hopper;  // which kernel runs the long list
+  bool hopper;        // which kernel runs the long list
+  bool fp8_products;  // it multiplies in FP8, unless the run has a mask
   int32_t long_step, long_workers;
   bool splits_long;  // not where all requests are too short to repay a merge
   Overlap overlap;
@@ -102,6 +70,18 @@ struct Overrides {
   int32_t sm_bytes_per_ns = 0;  // -1 runs the two lists in turn
 };
 
+// The short kernel's order of sums depends on the batch. It reads FP8 16 bytes at a time, straight into
+// registers, where it cannot be rotated.
+inline bool suits_short_kernel(const Shape& shape) {
+  if (shape.invariant || shape.head_dim == kMaxHeadDim) return false;
+  return !is_fp8(shape.kv_dtype) || (!shape.rotates && shape.has_whole_fp8_packs());
+}
+
+inline bool suits_fp8_products(const Shape& shape) {
+  return shape.q_dtype == DType::kE4M3 && shape.tile_dim() <= kMaxFp8Dim && shape.has_whole_fp8_packs() &&
+         !shape.rotates && !shape.bends_scores && !shape.sparse && !shape.invariant;
+}
+
 inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_bytes_per_sm,
                              const Overrides& overrides) {
   auto resident = [&](int32_t per_sm) {
@@ -109,10 +89,11 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
                               : lesser(sms, kMaxCtas / 2) * per_sm;
   };
   const int32_t ctas = resident(shared_bytes_per_sm >= 2 * (kShortSharedBytes + 1024) ? 2 : 1);
+  const int32_t dim = shape.tile_dim();
   // The wide tile has the registers for small heads only, and is wasted where requests may be of any length.
-  const bool wide = shape.head_dim <= 128 && shape.max_request_rows() > 16 &&
-                    (shape.max_request_rows() <= 64 || shape.group() > 16);
-  const int32_t warps = short_warps(shape.head_dim);
+  const bool wide =
+      dim <= 128 && shape.max_request_rows() > 16 && (shape.max_request_rows() <= 64 || shape.group() > 16);
+  const int32_t warps = short_warps(dim);
   int32_t heads_per_cta = 1;
   // Neighbouring heads make longer runs for memory, but more pieces to merge.
   const bool verifies = shape.max_qo_len > 1 && shape.max_request_rows() <= 64;
@@ -122,14 +103,16 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
     heads_per_cta *= 2;
   }
   return {
-      .short_rows = wide ? 32 : 16,
+      .short_rows = !suits_short_kernel(shape) ? 0
+                    : wide                     ? 32
+                                               : 16,
       .heads_per_cta = heads_per_cta,
-      .short_step = warps / heads_per_cta * short_warp_keys(shape.head_dim),
+      .short_step = warps / heads_per_cta * short_warp_keys(dim, is_fp8(shape.kv_dtype)),
       .short_workers = greater(1, ctas / (shape.kv_heads / heads_per_cta)),
       .min_share = overrides.min_share > 0 ? overrides.min_share : 1,
-      .long_step = 2 * portable_keys(shape.head_dim),
-      .long_workers = resident(shape.head_dim <= 128 && shared_bytes_per_sm >= 164 * 1024 ? 2 : 1),
-      .splits_long = shape.max_kv_len > 512,
+      .long_step = 2 * portable_keys(dim),
+      .long_workers = resident(dim <= 128 && shared_bytes_per_sm >= 164 * 1024 ? 2 : 1),
+      .splits_long = shape.max_keys_read() > 512 && !shape.invariant,
   };
 }
 
@@ -140,7 +123,7 @@ inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gp
   constexpr int32_t kStepsAtOnce = 4;  // that one CTA takes in about the time of a launch
   if (wanted < 0 || shape.batch == 0 || shape.batch > config.short_workers || launches_long(shape, config))
     return 0;
-  const int32_t steps = ceil_div(shape.max_kv_len, config.short_step);
+  const int32_t steps = ceil_div(shape.max_keys_read(), config.short_step);
   const int32_t ctas_per_part = shape.batch * (shape.kv_heads / config.heads_per_cta);
   // Clusters of more than two do not all start at once where they would have to share SMs.
   const int32_t fitting =
@@ -154,7 +137,8 @@ inline int32_t choose_cluster(const Shape& shape, const Config& config, const Gp
 inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Overrides& overrides,
                               Config& config) {
   config.hopper = true;
-  config.long_step = hopper_keys(shape.head_dim);
+  config.fp8_products = suits_fp8_products(shape);
+  config.long_step = config.fp8_products ? kFp8Keys : hopper_keys(shape.tile_dim());
   config.long_workers = lesser(config.long_workers, gpu.sm_count);
   // It reads keys as fast as memory gives them even for one row, so a lone request needs no second kernel.
   if (shape.batch == 1 && launches_long(shape, config)) config.short_rows = 0;
@@ -162,8 +146,10 @@ inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Override
     return;
   // Measured on an H100, with both kernels running.
   constexpr float kSmFlopsPerNs = 5800, kSmBytesPerNs = 58;
+  const float step_flops =
+      2 * kLongRows * config.long_step * (shape.tile_dim() + tile_dim_v(shape.tile_dim()));
   config.overlap = {
-      .long_step_ns = kLongRows * config.long_step * shape.key_bytes() / kSmFlopsPerNs,
+      .long_step_ns = step_flops / (config.fp8_products ? 1.5f * kSmFlopsPerNs : kSmFlopsPerNs),
       .sm_bytes_per_ns = overrides.sm_bytes_per_ns > 0 ? overrides.sm_bytes_per_ns : kSmBytesPerNs,
       .gpu_bytes_per_ns = 3100,
       .short_ctas_per_sm = 2};

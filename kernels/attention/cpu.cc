@@ -4,12 +4,12 @@
 // multiply a vector by a single element of K or V.
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <numbers>
 #include <vector>
 
 #include "kernels/attention/params.h"
-#include "kernels/common/simd.h"
-#include "kernels/common/thread_pool.h"
+#include "kernels/common/cpu_rows.h"
 
 namespace kernrt::attention {
 namespace {
@@ -19,18 +19,19 @@ using simd::kLanes;
 
 constexpr int kBlockKeys = 32;
 constexpr int kUnroll = 8;  // independent sums, to cover the latency of a multiply-add
-constexpr int kMaxDim = 256;
-constexpr float kLn2 = std::numbers::ln2_v<float>;
+constexpr int kMaxDim = kMaxHeadDim;
 
 // The code outside simd::vectorised takes a vector's alignment to be 16, and the code inside it 32.
 struct alignas(sizeof(Floats)) RowGroup {
   Floats q[kMaxDim], sums[kMaxDim];
   Floats peak, mass;  // the greatest score so far, and the sum of exp(score - peak)
-  simd::Ints visible;
+  Floats factor, slope;
+  simd::Ints token, position, key_begin, key_end, mask_origin;
 };
 
 struct KeyBlock {
   float k[kBlockKeys][kMaxDim], v[kBlockKeys][kMaxDim];
+  int32_t positions[kBlockKeys];
 };
 
 template <class From, class To>
@@ -38,29 +39,90 @@ void convert_row(const From* source, To* target, int dim) {
   for (int d = 0; d < dim; d += kLanes) simd::store(target + d, simd::load(source + d));
 }
 
-// Keys beyond `count` become zeros: their memory is not the request's.
-template <class T>
-void load_keys(const RunParams& params, int64_t origin, int head, int first, int count, KeyBlock& block) {
-  const int dim = params.shape.head_dim;
-  for (int key = 0; key < count; ++key) {
-    const KeyPlace place{static_cast<int32_t>(params.table.page_id(origin, first + key)),
-                         params.table.slot_of(origin, first + key)};
-    convert_row(params.k.at<T>(place, head), block.k[key], dim);
-    convert_row(params.v.at<T>(place, head), block.v[key], params.shape.head_dim_v);
-  }
-  for (int key = count; key < round_up(count, kUnroll); ++key) std::fill_n(block.k[key], dim, 0.f);
+void load_row(const void* source, DType dtype, float* target, int dim) {
+  dispatch_stored(dtype, [&]<class T>() { convert_row(static_cast<const T*>(source), target, dim); });
 }
 
-void attend(const KeyBlock& block, int first, int count, const Shape& shape, float scale, RowGroup& rows) {
+class Rotator {
+ public:
+  explicit Rotator(const RunParams& params) : pairs_(params.shape.rotates ? params.shape.head_dim / 2 : 0) {
+    for (int pair = 0; pair < pairs_; ++pair) frequencies_[pair] = params.rope.frequency(pair);
+  }
+
+  void turn(float* row, int32_t position) const {
+    for (int pair = 0; pair < pairs_; ++pair) {
+      const auto angle =
+          static_cast<float>(Rope::phase(position, frequencies_[pair]) * (std::numbers::pi * 0x1p-31));
+      const float cosine = std::cos(angle), sine = std::sin(angle), a = row[pair], b = row[pairs_ + pair];
+      row[pair] = a * cosine - b * sine;
+      row[pairs_ + pair] = b * cosine + a * sine;
+    }
+  }
+
+ private:
+  int pairs_;
+  uint64_t frequencies_[kMaxDim / 2];
+};
+
+// Keys that the request does not own become zeros.
+class KeyReader {
+ public:
+  KeyReader(const RunParams& params, const Request& request, int head, const Rotator& rotator)
+      : params_(params), rotator_(rotator), head_(head), first_key_(request.first_key) {
+    const TokenView view = params.view_of(request, 0);
+    first_block_ = view.first_block;
+    origin_ = params.table.origin_of(request, params.shape.sparse ? view.kv_len : request.kv_len);
+  }
+
+  void load(int first, int count, KeyBlock& block) const {
+    const Shape& shape = params_.shape;
+    for (int key = 0; key < round_up(count, kUnroll); ++key) {
+      if (key >= count || first + key < first_key_) {
+        block.positions[key] = 0;
+        std::fill_n(block.k[key], shape.head_dim, 0.f);
+        std::fill_n(block.v[key], shape.head_dim_v, 0.f);
+        continue;
+      }
+      const int32_t position = block.positions[key] = params_.position_of(first + key, first_block_);
+      const KeyPlace place = params_.table.place_of(origin_, position);
+      load_row(params_.k.at(place, head_), shape.kv_dtype, block.k[key], shape.head_dim);
+      load_row(params_.v.at(place, head_), shape.kv_dtype, block.v[key], shape.head_dim_v);
+      rotator_.turn(block.k[key], position);
+    }
+  }
+
+ private:
+  const RunParams& params_;
+  const Rotator& rotator_;
+  int head_, first_key_, first_block_;
+  int64_t origin_;
+};
+
+Floats score_of(const RunParams& params, const RowGroup& rows, Floats dots, int32_t key, int32_t position) {
+  const Scoring& scoring = params.scoring;
+  Floats scores = dots * rows.factor;
+  for (int lane = 0; scoring.soft_cap > 0 && lane < kLanes; ++lane)
+    scores[lane] = scoring.soft_cap * std::tanh(scores[lane] / scoring.soft_cap);
+  if (scoring.alibi) scores += rows.slope * __builtin_convertvector(position - rows.position, Floats);
+  simd::Ints sees = (key >= rows.key_begin) & (key < rows.key_end);
+  for (int lane = 0; params.mask && lane < kLanes; ++lane) {
+    if (sees[lane] && params.mask.hides(rows.token[lane], position - rows.mask_origin[lane])) sees[lane] = 0;
+  }
+  return sees ? scores : -INFINITY;
+}
+
+void attend(const RunParams& params, const KeyBlock& block, int first, int count, RowGroup& rows) {
+  const Shape& shape = params.shape;
   Floats scores[kBlockKeys];
   for (int key = 0; key < count; key += kUnroll) {
     Floats dots[kUnroll] = {};
     for (int d = 0; d < shape.head_dim; ++d) {
       for (int i = 0; i < kUnroll; ++i) dots[i] += rows.q[d] * block.k[key + i][d];
     }
-    for (int i = 0; i < kUnroll; ++i)
-      scores[key + i] = first + key + i < rows.visible ? dots[i] * scale : -INFINITY;
+    for (int i = 0; i < kUnroll; ++i) scores[key + i] = dots[i];
   }
+  for (int key = 0; key < count; ++key)
+    scores[key] = score_of(params, rows, scores[key], first + key, block.positions[key]);
 
   Floats peak = rows.peak;
   for (int key = 0; key < count; ++key) peak = simd::max(peak, scores[key]);
@@ -86,37 +148,68 @@ void store_row(const RunParams& params, RunParams::QueryPlace place, const float
   if (params.lse.data) *params.lse.at<float>(place.token, place.head) = lse;
 }
 
+// For a normalised row that has seen all its keys.
+template <class T>
+void finish_row(const RunParams& params, RunParams::QueryPlace place, float* values, float lse) {
+  const Scoring& scoring = params.scoring;
+  if (params.adjusts_rows) {
+    RowEnd end{scoring.v_scale[params.group.quotient(place.head)], lse * kLog2E};
+    if (scoring.sinks)
+      end.add_sink(read_float(scoring.sinks, place.head * scoring.sink_stride, scoring.sink_dtype));
+    for (int d = 0; d < params.shape.head_dim_v; ++d) values[d] *= end.factor;
+    lse = end.lse_log2 * kLn2;
+  }
+  store_row<T>(params, place, values, lse);
+}
+
+void load_query(const RunParams& params, const WorkItem& item, int head, int row, const Rotator& rotator,
+                RowGroup& group) {
+  const Shape& shape = params.shape;
+  const auto place = params.query_of(item.request.q_begin, head, item.row_begin + row);
+  const TokenView view = params.view_of(item.request, place.token - item.request.q_begin);
+  const int lane = row % kLanes;
+  float values[kMaxDim];
+  dispatch_stored(shape.q_dtype, [&]<class T>() {
+    convert_row(params.q.at<T>(place.token, place.head), values, shape.head_dim);
+  });
+  rotator.turn(values, view.position);
+  for (int d = 0; d < shape.head_dim; ++d) group.q[d][lane] = values[d];
+  const KeyRange keys = params.keys_within(item, view);
+  group.factor[lane] = params.scoring.factor(place.head, head);
+  group.slope[lane] = params.scoring.alibi ? params.scoring.slope(place.head) : 0.f;
+  group.token[lane] = place.token;
+  group.position[lane] = view.position;
+  group.key_begin[lane] = keys.begin;
+  group.key_end[lane] = keys.end;
+  group.mask_origin[lane] = view.kv_len - params.mask.width;
+}
+
 template <class T>
 void run_item(const RunParams& params, const WorkItem& item, int slot_head, int most_rows,
               const Partials& partials) {
   const int head = item.head + slot_head, dim = params.shape.head_dim_v,
             rows = tile_rows(item, params.group.value(), most_rows);
+  const Rotator rotator(params);
   std::vector<RowGroup> groups(ceil_div(rows, kLanes));
-  float values[kMaxDim];
   for (RowGroup& group : groups) group.peak = simd::splat(-INFINITY);
-  for (int row = 0; row < rows; ++row) {
-    RowGroup& group = groups[row / kLanes];
-    const auto place = params.query_of(item.request.q_begin, head, item.row_begin + row);
-    convert_row(params.q.at<T>(place.token, place.head), values, params.shape.head_dim);
-    for (int d = 0; d < params.shape.head_dim; ++d) group.q[d][row % kLanes] = values[d];
-    group.visible[row % kLanes] =
-        visible_keys(item.request, place.token - item.request.q_begin, params.shape.causal);
-  }
+  for (int row = 0; row < rows; ++row) load_query(params, item, head, row, rotator, groups[row / kLanes]);
 
-  const int64_t origin = params.table.origin_of(item.request_index, item.request);
-  KeyBlock block;
+  const KeyReader reader(params, item.request, head, rotator);
+  // Too large for the stack of every thread that may call.
+  const auto block = std::make_unique_for_overwrite<KeyBlock>();
   for (int first = item.key_begin; first < item.key_end; first += kBlockKeys) {
     const int count = lesser(kBlockKeys, item.key_end - first);
-    load_keys<T>(params, origin, head, first, count, block);
-    for (RowGroup& group : groups) attend(block, first, count, params.shape, params.scale_log2 * kLn2, group);
+    reader.load(first, count, *block);
+    for (RowGroup& group : groups) attend(params, *block, first, count, group);
   }
 
+  float values[kMaxDim];
   for (int row = 0; row < rows; ++row) {
     const RowGroup& group = groups[row / kLanes];
     const float mass = group.mass[row % kLanes], lse = group.peak[row % kLanes] + std::log(mass);
     for (int d = 0; d < dim; ++d) values[d] = mass == 0 ? 0 : group.sums[d][row % kLanes] / mass;
     if (item.slot == kNone) {
-      store_row<T>(params, params.query_of(item.request.q_begin, head, item.row_begin + row), values, lse);
+      finish_row<T>(params, params.query_of(item.request.q_begin, head, item.row_begin + row), values, lse);
     } else {
       const int64_t index = partials.index(item.slot, slot_head, row);
       std::copy_n(values, dim, partials.values + index * dim);
@@ -139,8 +232,8 @@ void run_merge(const RunParams& params, const MergeJob& job, int slot_head, cons
       for (int d = 0; d < dim; ++d) values[d] += weight * partials.values[index(slot) * dim + d];
     }
     for (int d = 0; d < dim && mass != 0; ++d) values[d] /= mass;
-    store_row<T>(params, params.query_of(job.q_begin, head, job.row_begin + row), values,
-                 (peak + std::log2(mass)) * kLn2);
+    finish_row<T>(params, params.query_of(job.q_begin, head, job.row_begin + row), values,
+                  (peak + std::log2(mass)) * kLn2);
   }
 }
 
@@ -167,8 +260,7 @@ void run(const RunParams& params) {
   for_each_worker(launches_long(params.shape, params.config) ? params.config.long_workers : 0,
                   [&](bool is_long, int worker, int head) {
                     const WorkItem* items = is_long ? schedule.long_items : schedule.short_items;
-                    for (int at = worker; at != kNone && items[at].request_index != kNone;
-                         at = items[at].next) {
+                    for (int at = worker; at != kNone && !items[at].is_idle(); at = items[at].next) {
                       run_item<T>(params, items[at], head, is_long ? kLongRows : params.config.short_rows,
                                   partials(is_long));
                     }

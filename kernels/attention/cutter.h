@@ -65,8 +65,9 @@ struct Cutter {
     const int32_t first = first_taker(position), last = cuts.taker_at(last_point(position));
     // Later takers get earlier keys. A taker that goes from one tile to the next then starts on a first key
     // and ends on a last one, in step with the takers of other tiles of the same K and V, which L2 serves.
-    auto key_at = [&](int32_t at) {
-      return static_cast<int32_t>(first_step(position) + spans[position].steps - cuts.start(at)) * step;
+    auto key_at = [&, origin = item.key_begin](int32_t at) {
+      return origin +
+             static_cast<int32_t>(first_step(position) + spans[position].steps - cuts.start(at)) * step;
     };
     if (taker != first) item.key_end = key_at(taker);
     if (taker != last) item.key_begin = key_at(taker + 1);

@@ -24,9 +24,10 @@ KERNRT_HD int32_t long_tiles(const PlanParams& params, const Request& request) {
 KERNRT_HD WorkItem whole_task(const PlanParams& params, int32_t task, int32_t request_index) {
   const Shape& shape = params.shape;
   WorkItem item = idle_item();
-  item.request_index = request_index;
+
   item.request = params.schedule.requests[request_index];
-  const int64_t head_bytes = int64_t{greater(1, item.request.kv_len)} * shape.key_bytes();
+  const int64_t head_bytes =
+      int64_t{greater(1, item.request.kv_len - item.request.first_key)} * shape.key_bytes();
   const auto together =
       static_cast<int32_t>(clamped<int64_t>(divide(kL2Bytes, head_bytes), 1, shape.kv_heads));
   const int32_t tiles = long_tiles(params, item.request),
@@ -37,7 +38,11 @@ KERNRT_HD WorkItem whole_task(const PlanParams& params, int32_t task, int32_t re
   item.head = first_head + in_group % heads;
   item.row_begin = (tiles - 1 - in_group / heads) * kLongRows;
   const int32_t last_row = item.row_begin + tile_rows(item, shape.group(), kLongRows) - 1;
-  item.key_end = visible_keys(item.request, last_row / shape.group(), shape.causal);
+  const int32_t first_key = greater(
+      item.request.first_key, dense_view(shape, item.request, item.row_begin / shape.group()).keys.begin);
+  // Blocks lie at the same keys for every tile, as boxes of pages and batch invariance need.
+  item.key_begin = first_key == 0 ? 0 : first_key - first_key % params.config.long_step;
+  item.key_end = dense_view(shape, item.request, last_row / shape.group()).keys.end;
   return item;
 }
 
@@ -51,7 +56,8 @@ KERNRT_HD int64_t measure_long_list(const PlanParams& params, Team& team, int32_
       [&](int32_t task) {
         span.request_index =
             first_where(params.batch, [&](int32_t at) { return schedule.first_tasks[at] > task; }) - 1;
-        span.steps = steps_for(whole_task(params, task, span.request_index).key_end, params.config.long_step);
+        const WorkItem item = whole_task(params, task, span.request_index);
+        span.steps = steps_for(item.key_end - item.key_begin, params.config.long_step);
         return int64_t{span.steps};
       },
       [&](int32_t task, int64_t before) {
@@ -70,14 +76,28 @@ struct RoomCuts {
   }
 };
 
+// A few like tiles on more keys than L2 holds would each read them from memory, unless they are cut at the
+// same keys and run in step. That is worth a few idle workers.
+KERNRT_HD bool cuts_alike(const PlanParams& params, int32_t tasks, int64_t cost, int32_t workers) {
+  const Shape& shape = params.shape;
+  if (tasks <= shape.kv_heads || 2 * tasks > workers || 8 * (workers % tasks) > workers ||
+      !params.config.splits_long)
+    return false;
+  const int64_t steps = params.schedule.long_spans[0].steps, alike = tasks * (steps + kItemCost);
+  return steps * params.config.long_step * shape.key_bytes() * shape.kv_heads > kL2Bytes &&
+         cost >= kMergeCost * workers && 16 * greater(alike - cost, cost - alike) <= cost;
+}
+
 class LongList {
  public:
   KERNRT_HD LongList(const PlanParams& params, int32_t tasks, int64_t cost, int32_t workers)
       : params_(params),
         schedule_(params.schedule),
         tasks_(tasks),
-        workers_(workers),
-        share_(greater<int64_t>(kMergeCost, divide(cost + workers - 1, workers))) {}
+        cost_(cost),
+        aligned_(cuts_alike(params, tasks, cost, workers)),
+        workers_(aligned_ ? workers / tasks * tasks : workers),
+        share_(greater<int64_t>(kMergeCost, divide(cost + workers_ - 1, workers_))) {}
 
   // Returns the number of merge jobs. Item `long_workers + task` is a task, or its first piece.
   template <class Team>
@@ -92,7 +112,7 @@ class LongList {
     const Room total = team.scan(
         launched,
         [&](int32_t worker) {
-          room = worker < workers_ && dealt_ < tasks_ ? greater<int64_t>(0, share_ - dealt_load(worker)) : 0;
+          room = worker < workers_ && dealt_ < tasks_ ? room_of(worker) : 0;
           return Room{room, room > 0};
         },
         [&](int32_t worker, const Room& before) {
@@ -149,10 +169,12 @@ class LongList {
     return fitting;
   }
 
-  KERNRT_HD int64_t dealt_load(int32_t worker) const {
+  KERNRT_HD int64_t room_of(int32_t worker) const {
+    if (aligned_ && waves_ == 0)
+      return divide((worker + 1) * cost_, workers_) - divide(worker * cost_, workers_);
     int64_t load = 0;
     for (int32_t wave = 0; wave < waves_; ++wave) load += dealt_cost(worker, wave);
-    return load;
+    return greater<int64_t>(0, share_ - load);
   }
 
   KERNRT_HD int32_t link_to_dealt(int32_t task) const {
@@ -191,7 +213,10 @@ class LongList {
 
   const PlanParams& params_;
   const Schedule& schedule_;
-  int32_t tasks_, workers_;
+  int32_t tasks_;
+  int64_t cost_;
+  bool aligned_;
+  int32_t workers_;
   int64_t share_;
   int32_t waves_ = 0, dealt_ = 0;
 };

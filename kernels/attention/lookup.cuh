@@ -7,7 +7,7 @@ namespace kernrt::attention {
 
 // Whether a worker has anything to do. Both loads start at once.
 __device__ __forceinline__ bool has_first_item(const Schedule& schedule, const WorkItem& first) {
-  return (schedule.header->fingerprint == schedule.fingerprint) & (first.request_index != kNone);
+  return (schedule.header->fingerprint == schedule.fingerprint) & !first.is_idle();
 }
 
 // In place of a slot. kNone stands for a key beyond the end.
@@ -25,19 +25,37 @@ struct KeyLookup {
   }
 };
 
+// An item whose keys the page table does not cover. It is left with none, and its rows come out NaN.
+__device__ __forceinline__ bool is_broken(const WorkItem& item) { return item.request.packed_begin == kNone; }
+
+template <bool kMayBeSparse>
+__device__ __forceinline__ int32_t first_block_of(const RunParams& params, const WorkItem& item) {
+  return kMayBeSparse && params.shape.sparse ? params.views[item.request.q_begin].first_block : 0;
+}
+
+// For any key. One beyond the request has no meaningful position.
+__device__ __forceinline__ int32_t position_in(const RunParams& params, const WorkItem& item, int32_t key) {
+  return params.shape.sparse && key < item.request.kv_len
+             ? params.position_of(key, first_block_of<true>(params, item))
+             : key;
+}
+
 // Looks up the keys of one item.
-template <Via kVia = Via::kL1>
+template <bool kMayBeSparse, Via kVia = Via::kL1>
 class KeyFinder {
  public:
   KeyFinder() = default;
 
-  // If the table is too short, every key counts as on a bad page, and the item is cut down to one step: that
-  // makes its rows NaN, and its length may be absurd.
-  __device__ KeyFinder(const PageTable& table, WorkItem& item, int step) : entries_(nullptr), first_slot_(0) {
-    const int64_t origin = table.origin_of<kVia>(item.request_index, item.request);
+  __device__ KeyFinder(const RunParams& params, WorkItem& item)
+      : entries_(nullptr), first_slot_(0), first_block_(first_block_of<kMayBeSparse>(params, item)) {
+    const PageTable& table = params.table;
+    Request& request = item.request;
+    const bool sparse = kMayBeSparse && params.shape.sparse;
+    const int64_t origin =
+        table.origin_of<kVia>(request, sparse ? params.views[request.q_begin].kv_len : request.kv_len);
     if (origin == PageTable::kTooShort) {
-      item.key_end = lesser(item.key_end, item.key_begin + step);
-      first_slot_ = INT32_MIN;
+      item.key_begin = item.key_end = request.first_key = request.kv_len = 0;
+      request.packed_begin = kNone;
     } else if (table.form == PageTable::Form::kPacked) {
       first_slot_ = static_cast<int32_t>(origin);
     } else {
@@ -45,10 +63,16 @@ class KeyFinder {
     }
   }
 
-  __device__ KeyLookup look_up(const PageTable& table, int32_t key, bool wanted) const {
-    const uint32_t entry = table.page_size.quotient(key);
-    const int32_t slot = first_slot_ + key - entry * table.page_size.value();
-    KeyLookup lookup{0, first_slot_ < 0, wanted ? slot : kNone};
+  __device__ int32_t position_of(const RunParams& params, int32_t key, bool wanted) const {
+    return kMayBeSparse && wanted ? params.position_of(key, first_block_) : key;
+  }
+
+  __device__ KeyLookup look_up(const RunParams& params, int32_t key, bool wanted) const {
+    const PageTable& table = params.table;
+    const int32_t position = position_of(params, key, wanted);
+    const uint32_t entry = table.page_size.quotient(position);
+    const int32_t slot = first_slot_ + position - entry * table.page_size.value();
+    KeyLookup lookup{0, 0, wanted ? slot : kNone};
     const uint32_t* words = entries_ + entry * (table.ids.stride << table.ids.wide);
     const bool loads = wanted && entries_ != nullptr;
     if (loads) lookup.page_low = read<kVia>(words);
@@ -58,12 +82,12 @@ class KeyFinder {
 
  private:
   const uint32_t* entries_;
-  int32_t first_slot_;
+  int32_t first_slot_, first_block_;
 };
 
-// A key on a bad page reads as this, which makes NaN of just the rows that see it. NaN in fp16 and in bf16.
+// A key on a bad page reads as this, which makes NaN of just the rows that see it. NaN in every format.
 struct alignas(16) NanRow {
-  uint16_t bits[256];
+  uint16_t bits[kMaxHeadDim];
 
   constexpr NanRow() {
     for (uint16_t& element : bits) element = 0x7fff;
@@ -72,16 +96,14 @@ struct alignas(16) NanRow {
 static __device__ const NanRow kNanRow;
 
 // The next three give null for a row to fill with zeros.
-template <class T>
-__device__ const void* key_row(const RunParams& params, KeyPlace place, int head) {
-  const void *row = params.k.at<T>(place, head), *absent = place.slot == kBadPage ? &kNanRow : nullptr;
+__device__ __forceinline__ const void* key_row(const RunParams& params, KeyPlace place, int head) {
+  const void *row = params.k.at(place, head), *absent = place.slot == kBadPage ? &kNanRow : nullptr;
   return place.slot >= 0 ? row : absent;
 }
 
 // A weight of 0 does not cancel NaN in memory that is not the request's.
-template <class T>
-__device__ const void* value_row(const RunParams& params, KeyPlace place, int head) {
-  const void* row = params.v.at<T>(place, head);
+__device__ __forceinline__ const void* value_row(const RunParams& params, KeyPlace place, int head) {
+  const void* row = params.v.at(place, head);
   return place.slot >= 0 ? row : nullptr;
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kLoadsInFlight = 4;
-// A long tile has 8 times the rows of a short one.
+// A long tile has up to 8 times the rows of a short one.
 constexpr int kCtasPerLongJob = 8;
 
 // One for each four rows, which is a pass of a CTA. Where there are long requests, short ones are mostly
@@ -34,7 +34,8 @@ KERNRT_HD int short_ctas(const RunParams& params) {
 template <class T>
 __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunParams params) {
   const Schedule& schedule = params.schedule;
-  const int dim = params.shape.head_dim_v, head_blocks = params.shape.kv_heads / params.config.heads_per_cta;
+  const int dim = params.scratch.long_partials.width,
+            head_blocks = params.shape.kv_heads / params.config.heads_per_cta;
   const int long_index = static_cast<int>(blockIdx.x) - short_ctas(params);
   const bool is_long = long_index >= 0;
   const int job_ctas = is_long ? kCtasPerLongJob : ctas_per_short_job(params),
@@ -65,8 +66,9 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
               first_slot = lane_id() >> (__ffs(warp_quads) - 1);
     const int line = quad >> (__ffs(row_quads) - 1), column = 4 * (quad & (row_quads - 1));
     const int head = first_head + (line & (heads - 1)), row = line >> heads / 2;
+    const bool wanted = quad < end && column < params.shape.head_dim_v;
     ColumnState state;
-    for (int slot = first_slot; quad < end && slot < job.slots; slot += lanes * kLoadsInFlight) {
+    for (int slot = first_slot; wanted && slot < job.slots; slot += lanes * kLoadsInFlight) {
       ColumnState pieces[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -78,9 +80,9 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
       state.add(ColumnState::sum_of(pieces));
     }
     state.add_lanes(warp_quads);
-    if (quad < end && first_slot == 0) {
-      store_columns<T>(params, params.query_of(job.q_begin, job.head + head, job.row_begin + row), column,
-                       state.normalised(), state.lse_log2());
+    if (wanted && first_slot == 0) {
+      finish_columns<T>(params, params.query_of(job.q_begin, job.head + head, job.row_begin + row), column,
+                        state);
     }
   }
   fill_unscheduled_rows<T>(params, header, blockIdx.x, gridDim.x);

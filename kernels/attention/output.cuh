@@ -1,9 +1,7 @@
 // Writing attention's results, and the rows that no work item writes.
 #pragma once
 
-#include <numbers>
-
-#include "kernels/attention/params.h"
+#include "kernels/attention/lookup.cuh"
 #include "kernels/attention/softmax.cuh"
 #include "kernels/common/convert.cuh"
 
@@ -11,17 +9,97 @@ namespace kernrt::attention {
 
 __device__ __forceinline__ void store_lse(const RunParams& params, RunParams::QueryPlace place,
                                           float lse_log2) {
-  if (params.lse.data) *params.lse.at<float>(place.token, place.head) = lse_log2 * std::numbers::ln2_v<float>;
+  if (params.lse.data) *params.lse.at<float>(place.token, place.head) = lse_log2 * kLn2;
 }
 
 // Four columns of the output. The thread with the first ones also writes the log-sum-exp.
 template <class T>
 __device__ __forceinline__ void store_columns(const RunParams& params, RunParams::QueryPlace place,
                                               int column, float4 values, float lse_log2) {
-  if (place.token >= params.tokens) return;
+  if (place.token >= params.tokens || column >= params.shape.head_dim_v) return;
   *reinterpret_cast<uint2*>(params.out.at<T>(place.token, place.head) + column) = {
       pack_pair<T>(values.x, values.y), pack_pair<T>(values.z, values.w)};
   if (column == 0) store_lse(params, place, lse_log2);
+}
+
+// For params.adjusts_rows, once a row has seen all its keys.
+__device__ __forceinline__ void adjust_row(const RunParams& params, int head, RowEnd& end) {
+  const Scoring& scoring = params.scoring;
+  end.factor *= scoring.v_scale[params.group.quotient(head)];
+  if (scoring.sinks != nullptr)
+    end.add_sink(load_float(scoring.sinks, head * scoring.sink_stride, scoring.sink_dtype));
+}
+
+__device__ __forceinline__ float4 scaled(float4 values, float factor) {
+  return {values.x * factor, values.y * factor, values.z * factor, values.w * factor};
+}
+
+template <class T>
+__device__ __forceinline__ void finish_columns(const RunParams& params, RunParams::QueryPlace place,
+                                               int column, const ColumnState& state) {
+  RowEnd end = row_end(state.peak, state.mass);
+  if (params.adjusts_rows) adjust_row(params, place.head, end);
+  store_columns<T>(params, place, column, scaled(state.sums, end.factor), end.lse_log2);
+}
+
+// Stores the log-sum-exp of a row of a long item, and returns the factor for its sums, which need not be
+// finished. Even lanes take the first of their two rows, and odd ones the second.
+__device__ __forceinline__ float end_long_row(const RunParams& params, const WorkItem& item, int first_row,
+                                              const RowTotal& total) {
+  RowEnd end = row_end(total.peak, is_broken(item) ? NAN : total.mass);
+  if ((item.slot == kNone) & !params.adjusts_rows & (params.lse.data == nullptr)) return end.factor;
+  const int lane = lane_id_afresh(), row = first_row + lane / 4 + lane % 2 * 8;
+  const auto place = params.query_of(item.request.q_begin, item.head, item.row_begin + row);
+  const bool stores = lane % 4 < 2 && params.holds(item.request, place);
+  if (item.slot == kNone) {
+    if (params.adjusts_rows) adjust_row(params, place.head, end);
+    if (stores) store_lse(params, place, end.lse_log2);
+  } else if (stores) {
+    const Partials& partials = params.scratch.long_partials;
+    partials.lse[partials.index(item.slot, 0, row)] = end.lse_log2;
+  }
+  return end.factor;
+}
+
+// Where the sums of this lane's two rows of a long item go.
+class RowTargets {
+ public:
+  __device__ RowTargets(const RunParams& params, const WorkItem& item, int first_row)
+      : params_(params), item_(item), row_(first_row + lane_id_afresh() / 4) {}
+
+  __device__ bool has(int half) const { return params_.holds(item_.request, place(half)); }
+
+  template <class T>
+  __device__ T* output(int half) const {
+    return params_.out.at<T>(place(half).token, place(half).head);
+  }
+
+  __device__ float* partial(int half, int width) const {
+    const Partials& partials = params_.scratch.long_partials;
+    return partials.values + partials.index(item_.slot, 0, row_ + 8 * half) * width;
+  }
+
+ private:
+  __device__ RunParams::QueryPlace place(int half) const {
+    return params_.query_of(item_.request.q_begin, item_.head, item_.row_begin + row_ + 8 * half);
+  }
+
+  const RunParams& params_;
+  const WorkItem item_;
+  const int row_;
+};
+
+// To global memory. Unlike an `if`, it never becomes a branch that would part the shuffles around it.
+__device__ __forceinline__ void store_if(bool wanted, uint4* target, uint4 words) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v4.u32 [%1], {%2, %3, %4, %5};}" ::"r"(
+                   uint32_t{wanted}),
+               "l"(target), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w));
+}
+
+__device__ __forceinline__ void store_if(bool wanted, uint2* target, uint2 words) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %0, 0; @p st.global.v2.u32 [%1], {%2, %3};}" ::"r"(uint32_t{wanted}),
+      "l"(target), "r"(words.x), "r"(words.y));
 }
 
 // Transposes a 4x4 matrix whose rows are held by four neighbouring lanes.
@@ -42,38 +120,36 @@ __device__ __forceinline__ void transpose_in_quad(uint32_t (&words)[4]) {
 // One warp writes 16 rows of a long item, to the output or as a partial result.
 template <class Head>
 __device__ __forceinline__ void write_long_rows(const RunParams& params, const WorkItem& item, int first_row,
-                                                const Fragment<Head::kDimV>& sums, const RowTotals& totals) {
+                                                const Fragment<Head::kDimV>& sums, float2 factors) {
   using T = Head::Element;
-  const int lane = lane_id_afresh(), slot = item.slot;
+  const RowTargets targets(params, item, first_row);
+  const int lane = lane_id_afresh() % 4;
+  auto pair = [&](int half, int group) {
+    const float factor = half ? factors.y : factors.x;
+    return float2{sums.values[group][2 * half] * factor, sums.values[group][2 * half + 1] * factor};
+  };
+  if (item.slot == kNone) {
 #pragma unroll
-  for (int half = 0; half < 2; ++half) {
-    const int row = first_row + lane / 4 + 8 * half;
-    const auto place = params.query_of(item.request.q_begin, item.head, item.row_begin + row);
-    const bool present = params.holds(item.request, place);
-    const float factor = inverse_mass(totals.mass[half]),
-                lse_log2 = totals.peak[half] + approximate_log2(totals.mass[half]);
-    auto pair = [&](int group) {
-      return float2{sums.values[group][2 * half] * factor, sums.values[group][2 * half + 1] * factor};
-    };
-    if (slot == kNone) {
-      if (present && lane % 4 == 0) store_lse(params, place, lse_log2);
-      auto* target = reinterpret_cast<uint4*>(params.out.at<T>(place.token, place.head)) + lane % 4;
+    for (int half = 0; half < 2; ++half) {
+      auto* target = reinterpret_cast<uint4*>(targets.output<T>(half)) + lane;
+      const int groups = targets.has(half) ? params.shape.head_dim_v / 8 - lane : 0;
 #pragma unroll
       for (int group = 0; group < Head::kDimV / 8; group += 4) {
         uint32_t words[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(pair(group + i).x, pair(group + i).y);
+        for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(pair(half, group + i).x, pair(half, group + i).y);
         transpose_in_quad(words);  // so that each lane stores 16 bytes
-        if (present) target[group] = {words[0], words[1], words[2], words[3]};
+        store_if(group < groups, target + group, {words[0], words[1], words[2], words[3]});
       }
-    } else if (present) {
-      const Partials& partials = params.scratch.long_partials;
-      const int index = partials.index(slot, 0, row);
-      if (lane % 4 == 0) partials.lse[index] = lse_log2;
-      auto* target = reinterpret_cast<float2*>(partials.values + index * Head::kDimV) + lane % 4;
-#pragma unroll
-      for (int group = 0; group < Head::kDimV / 8; ++group) target[4 * group] = pair(group);
     }
+    return;
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    if (!targets.has(half)) continue;
+    auto* target = reinterpret_cast<float2*>(targets.partial(half, tile_dim_v(Head::kDim))) + lane;
+#pragma unroll
+    for (int group = 0; group < Head::kDimV / 8; ++group) target[4 * group] = pair(half, group);
   }
 }
 
@@ -91,10 +167,12 @@ __device__ void fill_unscheduled_rows(const RunParams& params, const Header& hea
     fill_token(token, planned ? 0.f : NAN, planned ? -INFINITY : NAN);
   }
   if (!planned || header.refused == 0) return;
+  // A refused group adds nothing to its members, who then read the prefix themselves.
+  const bool has_groups = params.views != nullptr && !params.shape.sparse;
   for (int index = cta; index < header.batch; index += ctas) {
     const Request request = params.schedule.requests[index];
     for (int token = 0; request.kv_len == kNone && token < request.q_len; ++token)
-      fill_token(request.q_begin + token, NAN, NAN);
+      fill_token(request.q_begin + token, has_groups ? 0.f : NAN, has_groups ? -INFINITY : NAN);
   }
 }
 

@@ -1,7 +1,7 @@
 // The planner: from lengths to a schedule. The CPU and the GPU run this same code.
 //
-// `Team` supplies the parallelism: for_each(count, body), and scan(count, load, store), which hands `store`
-// the sum of what `load` gave for all lower indices, returns the total, and makes the stores visible.
+// `Team` supplies the parallelism: for_each(count, body), sync(), and scan(count, load, store), which hands
+// `store` the sum of what `load` gave for all lower indices, returns the total, and makes the stores visible.
 #pragma once
 
 #include "kernels/attention/long_list.h"
@@ -25,7 +25,7 @@ struct ReadRequest {
   Totals totals;
 };
 
-// Whatever the arrays hold, the request's rows lie within max_tokens.
+// Whatever the arrays hold, the request's rows lie within max_tokens. Of the totals, it gives only the keys.
 KERNRT_HD ReadRequest read_request(const PlanParams& params, int32_t index) {
   const Shape& shape = params.shape;
   int64_t begin = index, end = index + 1, kv_len = shape.max_kv_len;
@@ -42,13 +42,20 @@ KERNRT_HD ReadRequest read_request(const PlanParams& params, int32_t index) {
   const auto q_end = static_cast<int32_t>(clamped<int64_t>(end, q_begin, shape.max_tokens));
   const bool refused = q_begin != begin || q_end != end || q_end - q_begin > shape.max_qo_len || kv_len < 0 ||
                        kv_len > shape.max_kv_len;
-  const Request request{q_begin, q_end - q_begin, refused ? kNone : static_cast<int32_t>(kv_len)};
+  Request request{q_begin, q_end - q_begin, refused ? kNone : static_cast<int32_t>(kv_len)};
+  request.first_key = refused ? 0 : dense_view(shape, request, 0).keys.begin;
+  request.index = index;
+  return {request, {clamped<int64_t>(kv_len, 0, INT32_MAX)}};
+}
+
+KERNRT_HD ReadRequest measure_request(const PlanParams& params, int32_t index) {
+  const auto [request, totals] =
+      params.derived ? ReadRequest{params.schedule.requests[index]} : read_request(params, index);
   const int32_t tiles = long_tiles(params, request);
-  const bool is_short = !refused && request.q_len > 0 && tiles == 0;
-  const int32_t short_steps = is_short ? steps_for(request.kv_len, params.config.short_step) : 0;
-  return {request,
-          {clamped<int64_t>(kv_len, 0, INT32_MAX), short_steps, int64_t{tiles} * shape.kv_heads, is_short,
-           refused}};
+  const bool refused = request.kv_len == kNone, is_short = !refused && request.q_len > 0 && tiles == 0;
+  const int32_t short_steps =
+      is_short ? steps_for(request.kv_len - request.first_key, params.config.short_step) : 0;
+  return {request, {totals.keys, short_steps, int64_t{tiles} * params.shape.kv_heads, is_short, refused}};
 }
 
 // How many of each list's workers get work.
@@ -88,9 +95,10 @@ KERNRT_HD void plan(const PlanParams& params, Team& team) {
   const Schedule& schedule = params.schedule;
   ReadRequest read;
   const Totals totals = team.scan(
-      params.batch, [&](int32_t index) { return (read = read_request(params, index)).totals; },
+      params.batch, [&](int32_t index) { return (read = measure_request(params, index)).totals; },
       [&](int32_t index, const Totals& before) {
-        read.request.packed_begin = static_cast<int32_t>(lesser<int64_t>(before.keys, INT32_MAX));
+        if (!params.derived)
+          read.request.packed_begin = static_cast<int32_t>(lesser<int64_t>(before.keys, INT32_MAX));
         schedule.requests[index] = read.request;
         schedule.first_tasks[index] = static_cast<int32_t>(lesser<int64_t>(before.long_tasks, INT32_MAX));
         if (read.totals.short_requests == 0) return;
@@ -130,6 +138,8 @@ struct SerialTeam {
   void for_each(int32_t count, Body body) {
     for (int32_t index = 0; index < count; ++index) body(index);
   }
+
+  void sync() {}
 
   template <class Load, class Store>
   auto scan(int32_t count, Load load, Store store) {

@@ -21,26 +21,29 @@ struct alignas(16) Header {
   int32_t refused;  // requests that break a bound
 };
 
-struct alignas(16) Request {
+// A request, or the part of one that a level of shared prefixes or a row of sparse blocks makes.
+struct alignas(8) Request {
   int32_t q_begin, q_len;
   int32_t kv_len;        // kNone if the request breaks a bound: it gets no items, and its rows come out NaN
   int32_t packed_begin;  // of its keys, where K and V are packed
+  int32_t first_key;     // none before it is read: those lie before the window, or belong to a shared prefix
+  int32_t index;         // of its row of the page table
 
   bool operator==(const Request&) const = default;
 };
 
 struct alignas(16) WorkItem {
   Request request;
-  int32_t request_index;    // kNone for a worker with no work
   int32_t head, row_begin;  // both 0 on the short list
   int32_t key_begin, key_end;
   int32_t slot;  // of the partial result, or kNone to write the output, alone or with its cluster
   int32_t next;
 
+  KERNRT_HD bool is_idle() const { return request.index == kNone; }
   bool operator==(const WorkItem&) const = default;
 };
 
-KERNRT_HD WorkItem idle_item() { return {.request_index = kNone, .slot = kNone, .next = kNone}; }
+KERNRT_HD WorkItem idle_item() { return {.request = {.index = kNone}, .slot = kNone, .next = kNone}; }
 
 // One share of the work of merging `slots` consecutive partial results of a tile.
 struct alignas(16) MergeJob {
@@ -64,26 +67,25 @@ KERNRT_HD int32_t tile_rows(const WorkItem& item, int32_t group, int32_t most) {
   return lesser(most, item.request.q_len * group - item.row_begin);
 }
 
-// How many keys a query token sees. The causal mask is aligned to the request's last token and key.
-KERNRT_HD int32_t visible_keys(const Request& request, int32_t token, bool causal) {
-  return causal ? clamped(request.kv_len - request.q_len + token + 1, 0, request.kv_len) : request.kv_len;
-}
-
-// The workspace's size is linear in the bounds, so that traced Python can work it out.
-struct WorkspaceSize {
-  static constexpr int64_t kPerTile = sizeof(WorkItem) + sizeof(Span);
-  int64_t fixed, per_request, per_token;
-
-  explicit WorkspaceSize(const Shape& shape)
-      : fixed(sizeof(Header) + 2 * kMaxCtas * (sizeof(WorkItem) + sizeof(MergeJob)) +
-              (kMaxCtas + 1) * sizeof(Taker)),
-        per_request(sizeof(Request) + sizeof(int32_t) + (1 + shape.kv_heads) * kPerTile),
-        per_token(ceil_div(kPerTile * shape.qo_heads, kLongRows)) {}
-
-  int64_t bytes(const Shape& shape) const {
-    return fixed + per_request * shape.batch + per_token * shape.max_tokens;
-  }
+struct KeyRange {
+  int32_t begin, end;
 };
+
+// What a query token sees.
+struct TokenView {
+  KeyRange keys;
+  int32_t position, kv_len;  // in and of its whole request
+  int32_t first_block;       // of its row of sparse blocks, whose keys are then numbered one after another
+};
+
+// The last token is aligned with the last key.
+KERNRT_HD TokenView dense_view(const Shape& shape, const Request& request, int32_t token) {
+  const int32_t position = request.kv_len - request.q_len + token;
+  return {
+      {greater(0, position - shape.window_left), shape.causal ? greater(0, position + 1) : request.kv_len},
+      position,
+      request.kv_len};
+}
 
 // Each long request has at most one partly filled tile.
 inline int32_t max_long_tasks(const Shape& shape, const Config& config) {
@@ -91,6 +93,23 @@ inline int32_t max_long_tasks(const Shape& shape, const Config& config) {
   const int32_t rows = shape.max_tokens * shape.group();
   return (rows / kLongRows + lesser(shape.batch, rows / (config.short_rows + 1))) * shape.kv_heads;
 }
+
+inline uint64_t hashed(uint64_t hash, int32_t field) {
+  return (hash ^ static_cast<uint32_t>(field)) * 0x100000001b3;
+}
+
+// Hands out consecutive arrays of some memory, which may be null while only its size is wanted.
+struct Carver {
+  uintptr_t address;
+
+  explicit Carver(void* memory) : address(reinterpret_cast<uintptr_t>(memory)) {}
+
+  template <class T>
+  void operator()(T*& array, int64_t count) {
+    array = reinterpret_cast<T*>(address);
+    address += count * sizeof(T);
+  }
+};
 
 // Pointers into a workspace.
 struct Schedule {
@@ -109,28 +128,26 @@ struct Schedule {
 
   Schedule() = default;
 
-  Schedule(void* workspace, const Shape& shape, const Config& config)
-      : fingerprint(0xcbf29ce484222325), long_capacity(max_long_tasks(shape, config)) {
+  // `seed` stands for whatever else decides how the workspace is read.
+  Schedule(void* workspace, const Shape& shape, const Config& config, uint64_t seed = 0)
+      : fingerprint(seed), long_capacity(max_long_tasks(shape, config)) {
     for (int32_t field :
-         {shape.qo_heads, shape.kv_heads, int32_t{shape.causal}, shape.batch, shape.max_tokens,
-          shape.max_qo_len, config.short_rows, config.short_step, config.short_workers, config.cluster,
-          config.long_step, config.long_workers, int32_t{config.splits_long}}) {
-      fingerprint = (fingerprint ^ static_cast<uint32_t>(field)) * 0x100000001b3;
+         {shape.qo_heads, shape.kv_heads, int32_t{shape.causal}, shape.window_left, shape.batch,
+          shape.max_tokens, shape.max_qo_len, config.short_rows, config.short_step, config.short_workers,
+          config.cluster, config.long_step, config.long_workers, int32_t{config.splits_long}}) {
+      fingerprint = hashed(fingerprint, field);
     }
-    auto address = reinterpret_cast<uintptr_t>(workspace);
-    auto carve = [&]<class T>(T*& part, int64_t count) {
-      part = reinterpret_cast<T*>(address);
-      address += count * sizeof(T);
-    };
+    Carver carve(workspace);
     carve(header, 1);
     carve(short_items, config.short_workers + shape.batch);
     carve(short_merges, config.short_workers);
     carve(long_items, config.long_workers + long_capacity);
     carve(long_merges, config.long_workers);
-    carve(requests, shape.batch);
+
     carve(short_spans, shape.batch);
     carve(long_spans, long_capacity);
     carve(takers, config.long_workers + 1);
+    carve(requests, shape.batch);
     carve(first_tasks, shape.batch);
   }
 };

@@ -48,8 +48,8 @@ KERNRT_HD void plan_short_list(const PlanParams& params, Team& team, int32_t cou
     MergeJob merge{};
     if (position != kNone) {
       const int32_t worker = index < launched ? index : cutter.first_taker(position);
-      item.request_index = cutter.spans[position].request_index;
-      item.request = schedule.requests[item.request_index];
+      item.request = schedule.requests[cutter.spans[position].request_index];
+      item.key_begin = item.request.first_key;
       item.key_end = item.request.kv_len;
       merge = cutter.cut(item, item.request.q_len * params.shape.group(), position, worker);
       if (cutter.begins_by(position + 1, worker)) item.next = launched + position + 1;
@@ -66,12 +66,13 @@ KERNRT_HD void plan_clusters(const PlanParams& params, Team& team) {
   team.for_each(params.config.short_workers, [&](int32_t worker) {
     const int32_t index = worker / cluster, part = worker % cluster;
     WorkItem item = idle_item();
-    if (index < params.batch) item.request = params.schedule.requests[index];
-    const int32_t keys = item.request.kv_len, share = ceil_div(ceil_div(keys, step), cluster) * step;
-    if (item.request.q_len > 0 && keys != kNone) {
-      item.request_index = index;
-      item.key_begin = lesser(part * share, keys);
-      item.key_end = lesser((part + 1) * share, keys);
+    const Request request = index < params.batch ? params.schedule.requests[index] : Request{};
+    if (request.q_len > 0 && request.kv_len != kNone) {
+      const int32_t keys = request.kv_len - request.first_key,
+                    share = ceil_div(ceil_div(keys, step), cluster) * step;
+      item.request = request;
+      item.key_begin = request.first_key + lesser(part * share, keys);
+      item.key_end = request.first_key + lesser((part + 1) * share, keys);
     }
     params.schedule.short_items[worker] = item;
   });

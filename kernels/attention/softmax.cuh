@@ -1,4 +1,4 @@
-// The online softmax and the mask, on 16 rows in the tensor cores' layout. Every mainloop shares these.
+// The online softmax, on 16 rows in the tensor cores' layout. Every mainloop shares these.
 #pragma once
 
 #include "kernels/attention/params.h"
@@ -24,47 +24,33 @@ __device__ constexpr int half_of(int at) { return at % 4 / 2; }
 __device__ __forceinline__ int lane_row(int half) { return lane_id() / 4 + 8 * half; }
 __device__ __forceinline__ int lane_column() { return lane_id() % 4 * 2; }
 
-// Hides, in one of this lane's two rows, the columns from `visible` on.
-template <int kKeys>
-__device__ __forceinline__ void mask_row(Fragment<kKeys>& scores, int half, int visible) {
-  // As bits, several of which one instruction turns into predicates.
-  const int shown = (visible >> 3) * 2 + clamped((visible & 7) - lane_column(), 0, 2);
-#pragma unroll
-  for (int first = 0; first < kKeys / 4; first += 32) {
-    const uint32_t hidden = __funnelshift_lc(0, ~0u, greater(shown - first, 0));
-#pragma unroll
-    for (int at = first; at < lesser(first + 32, kKeys / 4); ++at) {
-      if (hidden & 1u << (at - first)) scores.values[at / 2][2 * half + at % 2] = -INFINITY;
-    }
-  }
-}
-
-// Where the keys of a long item end for one of its rows.
-__device__ __forceinline__ int visible_to_row(const RunParams& params, const WorkItem& item, int row) {
-  return lesser(item.key_end,
-                visible_keys(item.request, params.group.quotient(item.row_begin + row), params.shape.causal));
-}
-
-template <int kKeys>
-__device__ __forceinline__ void mask_long_rows(const RunParams& params, const WorkItem& item, int first_row,
-                                               int first_key, Fragment<kKeys>& scores) {
-  const int row = first_row + lane_id_afresh() / 4;
-  mask_row(scores, 0, visible_to_row(params, item, row) - first_key);
-  mask_row(scores, 1, visible_to_row(params, item, row + 8) - first_key);
-}
-
 // Of the four lanes that share a row.
 __device__ __forceinline__ float greatest_in_quad(float value) {
   value = fmaxf(value, __shfl_xor_sync(kAllLanes, value, 1));
   return fmaxf(value, __shfl_xor_sync(kAllLanes, value, 2));
 }
 
+__device__ __forceinline__ float sum_in_quad(float value) {
+  value += __shfl_xor_sync(kAllLanes, value, 1);
+  return value + __shfl_xor_sync(kAllLanes, value, 2);
+}
+
+// Of this lane's scores in each of its two rows.
+template <int kKeys>
+__device__ __forceinline__ void find_highest(Fragment<kKeys>& scores, float (&highest)[2]) {
+  float chains[4] = {scores[0], scores[1], scores[2], scores[3]};
+#pragma unroll
+  for (int at = 4; at < kKeys / 2; ++at) chains[at % 4] = fmaxf(chains[at % 4], scores[at]);
+  highest[0] = fmaxf(chains[0], chains[1]);
+  highest[1] = fmaxf(chains[2], chains[3]);
+}
+
 // What to subtract from scores before exp2. A row that has seen no key must not compute -inf minus -inf.
 __device__ __forceinline__ float exponent_base(float peak) { return peak == -INFINITY ? 0.f : peak; }
 
-// What normalises a row. NaN stays NaN, and a row that saw no key gives zeros.
-__device__ __forceinline__ float inverse_mass(float mass) {
-  return mass == 0.f ? 0.f : approximate_reciprocal(mass);
+// NaN stays NaN, and a row that saw no key gives zeros.
+__device__ __forceinline__ RowEnd row_end(float peak, float mass) {
+  return {mass == 0.f ? 0.f : approximate_reciprocal(mass), peak + approximate_log2(mass)};
 }
 
 // Of this lane's two rows: the sum of their weights, and the exponent, in base 2, that a weight of 1 stands
@@ -72,6 +58,18 @@ __device__ __forceinline__ float inverse_mass(float mass) {
 struct alignas(16) RowTotals {
   float peak[2], mass[2];
 };
+
+// The same for one row: the first in even lanes, and the second in odd ones.
+struct RowTotal {
+  float peak, mass;
+};
+
+// From this lane's part of each row's mass.
+__device__ __forceinline__ RowTotal total_of_own_row(const float (&peak)[2], const float (&mass)[2]) {
+  const bool odd = lane_id_afresh() % 2;
+  const float pair = (odd ? mass[1] : mass[0]) + __shfl_xor_sync(kAllLanes, odd ? mass[0] : mass[1], 1);
+  return {odd ? peak[1] : peak[0], pair + __shfl_xor_sync(kAllLanes, pair, 2)};
+}
 
 // Weights are taken relative to a peak that is allowed to lag behind the greatest score. It rarely has to
 // move, so most blocks need no exchange between lanes and no rescaling of the sums.
@@ -89,33 +87,34 @@ struct OnlineSoftmax {
   float decay[2];
 
   // Turns scores into weights. If it returns true, as it does for a whole warp or not at all, rescale() is
-  // due.
+  // due. No row's bits depend on another's, and a block that a row does not see leaves it unchanged.
   template <int kKeys>
   __device__ __forceinline__ bool weigh(Fragment<kKeys>& scores, float scale_log2) {
-    float chains[4] = {scores[0], scores[1], scores[2], scores[3]}, offset[2];
-#pragma unroll
-    for (int at = 4; at < kKeys / 2; ++at) chains[at % 4] = fmaxf(chains[at % 4], scores[at]);
-    float highest[2] = {fmaxf(chains[0], chains[1]), fmaxf(chains[2], chains[3])};
+    float highest[2], offset[2];
+    find_highest(scores, highest);
+    auto outruns = [&](float score, int half) { return (score - peak[half]) * scale_log2 > kMaxLag; };
     bool moves = false;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       offset[half] = peak[half] * scale_log2;
-      moves |= highest[half] * scale_log2 - offset[half] > kMaxLag | fabsf(offset[half]) > kMaxFusedPeak;
+      moves |= outruns(highest[half], half) | fabsf(offset[half]) > kMaxFusedPeak;
     }
     moves = __any_sync(kAllLanes, moves);
     if (moves) {
-      float base[2];
+      float subtracted[2];
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        const float moved = fmaxf(peak[half], greatest_in_quad(highest[half]));
-        base[half] = exponent_base(moved);
-        decay[half] = approximate_exp2((peak[half] - base[half]) * scale_log2);
+        const float top = greatest_in_quad(highest[half]), moved = outruns(top, half) ? top : peak[half];
+        const float base = exponent_base(moved);
+        decay[half] = approximate_exp2((peak[half] - base) * scale_log2);
         peak[half] = moved;
-        mass[half] *= decay[half];
-        offset[half] = 0.f;
+        mass[half] = __fmul_rn(mass[half], decay[half]);
+        const bool fuses = fabsf(base * scale_log2) <= kMaxFusedPeak;
+        offset[half] = fuses ? base * scale_log2 : 0.f;
+        subtracted[half] = fuses ? 0.f : base;
       }
 #pragma unroll
-      for (int at = 0; at < kKeys / 2; ++at) scores[at] -= base[half_of(at)];
+      for (int at = 0; at < kKeys / 2; ++at) scores[at] = __fsub_rn(scores[at], subtracted[half_of(at)]);
     }
 #pragma unroll
     for (int at = 0; at < kKeys / 2; ++at) {
@@ -152,24 +151,43 @@ struct OnlineSoftmax {
   }
 
   __device__ __forceinline__ RowTotals totals(float scale_log2) const {
-    RowTotals totals;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const float pair = mass[half] + __shfl_xor_sync(kAllLanes, mass[half], 1);
-      totals.mass[half] = pair + __shfl_xor_sync(kAllLanes, pair, 2);
-      totals.peak[half] = __fmul_rn(peak[half], scale_log2);
-    }
-    return totals;
+    return {{__fmul_rn(peak[0], scale_log2), __fmul_rn(peak[1], scale_log2)},
+            {sum_in_quad(mass[0]), sum_in_quad(mass[1])}};
   }
 
-  // Begins other rows, with the greatest of their first eight scores as a peak for try_weigh. The sums are
-  // left for the caller to read and clear.
+  __device__ __forceinline__ RowTotal own_total(float scale_log2) const {
+    const RowTotal total = total_of_own_row(peak, mass);
+    return {__fmul_rn(total.peak, scale_log2), total.mass};
+  }
+
+  // Begins other rows. The sums are left for the caller to read and clear.
+  __device__ __forceinline__ void restart() {
+    peak[0] = peak[1] = -INFINITY;
+    mass[0] = mass[1] = 0.f;
+  }
+
+  // The same, with a peak for try_weigh: the greatest of the first eight scores, or of all if those may be
+  // hidden.
   template <int kKeys>
-  __device__ __forceinline__ void restart_from(Fragment<kKeys>& scores) {
+  __device__ __forceinline__ void restart_from(Fragment<kKeys>& scores, bool hides_first) {
+    float highest[2] = {fmaxf(scores[0], scores[1]), fmaxf(scores[2], scores[3])};
+    if (hides_first) find_highest(scores, highest);
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      peak[half] = greatest_in_quad(fmaxf(scores[2 * half], scores[2 * half + 1]));
+      peak[half] = exponent_base(greatest_in_quad(highest[half]));
       mass[half] = 0.f;
+    }
+  }
+
+  // Gives a peak to the rows that have seen no key since restart_from.
+  template <int kKeys>
+  __device__ __forceinline__ void start_late_rows(Fragment<kKeys>& scores) {
+    float highest[2];
+    find_highest(scores, highest);
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const float top = exponent_base(greatest_in_quad(highest[half]));
+      if (sum_in_quad(mass[half]) == 0.f) peak[half] = top;
     }
   }
 };
@@ -217,13 +235,6 @@ struct ColumnState {
       add({{get(sums.x), get(sums.y), get(sums.z), get(sums.w)}, get(peak), get(mass)});
     }
   }
-
-  __device__ __forceinline__ float4 normalised() const {
-    const float factor = inverse_mass(mass);
-    return {sums.x * factor, sums.y * factor, sums.z * factor, sums.w * factor};
-  }
-
-  __device__ __forceinline__ float lse_log2() const { return peak + approximate_log2(mass); }
 };
 
 }  // namespace kernrt::attention

@@ -9,6 +9,11 @@ __device__ __forceinline__ uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+template <class T>
+__device__ __forceinline__ T& shared_at(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
 // How L2 treats the lines that a copy brings in.
 struct CachePolicy {
   uint64_t bits;
@@ -34,6 +39,12 @@ __device__ __forceinline__ void copy_async(uint32_t target, const void* source, 
                                            CachePolicy policy) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, %2, %3;" ::"r"(target),
                "l"(source), "r"(wanted ? 16 : 0), "l"(policy.bits)
+               : "memory");
+}
+
+__device__ __forceinline__ void copy_8_bytes_async(uint32_t target, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 8, %2;" ::"r"(target), "l"(source),
+               "r"(wanted ? 8 : 0)
                : "memory");
 }
 

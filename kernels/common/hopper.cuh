@@ -30,21 +30,26 @@ __device__ __forceinline__ void hold_for_copies(Barrier& barrier) {
 // Between ordinary or cp.async writes to shared memory and WGMMA's reads of it.
 __device__ __forceinline__ void fence_for_wgmma() { cutlass::arch::fence_view_async_shared(); }
 
-// One side's place in a ring: the stage, and in the top bit the parity of the lap.
+// One side's place in a ring: a count of uses if the stages are a power of two, and else the stage, with the
+// parity of the lap in the top bit.
 template <int kStages>
 class Turn {
  public:
-  __device__ uint32_t stage() const { return bits_ & ~kLap; }
-  __device__ uint32_t parity() const { return bits_ >> 31; }
+  __device__ uint32_t stage() const { return kCounts ? bits_ % kStages : bits_ & ~kLap; }
+  __device__ uint32_t parity() const { return kCounts ? bits_ / kStages % 2 : bits_ >> 31; }
 
-  __device__ Turn next() const { return Turn(bits_ + (stage() == kStages - 1 ? kLap - (kStages - 1) : 1)); }
+  __device__ Turn next() const {
+    return Turn(bits_ + (!kCounts && stage() == kStages - 1 ? kLap - (kStages - 1) : 1));
+  }
 
   Turn() = default;
 
-  // After `count` uses.
-  __device__ static Turn after(uint32_t count) { return Turn(count % kStages | count / kStages << 31); }
+  __device__ static Turn after(uint32_t uses) {
+    return Turn(kCounts ? uses : uses % kStages | uses / kStages << 31);
+  }
 
  private:
+  static constexpr bool kCounts = (kStages & (kStages - 1)) == 0;
   static constexpr uint32_t kLap = 1u << 31;
 
   __device__ explicit Turn(uint32_t bits) : bits_(bits) {}
@@ -116,11 +121,12 @@ inline bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)
 
 // Starts the copy of one box of `bytes`, and holds the barrier open until it has landed.
 __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, const int32_t (&at)[5],
-                                         uint32_t bytes, Barrier& barrier) {
+                                         uint32_t bytes, Barrier& barrier, bool read_once = false) {
+  using Hint = cute::TMA::CacheHintSm90;
   barrier.expect_transaction(bytes);
   cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
-                               static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL), target, at[0],
-                               at[1], at[2], at[3], at[4]);
+                               static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
+                               target, at[0], at[1], at[2], at[3], at[4]);
 }
 
 // An operand in shared memory, made of swizzled blocks of 8 rows by 128 bytes.
@@ -132,8 +138,17 @@ class SharedMatrix {
     descriptor.bitfield.layout_type_ = static_cast<uint8_t>(cute::SM90::GMMA::LayoutType::B128);
     descriptor.bitfield.stride_byte_offset_ = group_bytes / 16;
     descriptor.bitfield.leading_byte_offset_ = line_bytes / 16;
-    low_ = uniform(descriptor.reg32_[0] + address / 16 % (1 << 14));
+
+    low_ = descriptor.reg32_[0] + address / 16 % (1 << 14);
+
     high_ = descriptor.reg32_[1];
+  }
+
+  // For an array of matrices of `bytes` each.
+  __device__ SharedMatrix following(uint32_t count, uint32_t bytes) const {
+    SharedMatrix matrix = *this;
+    matrix.low_ += count * (bytes / 16);
+    return matrix;
   }
 
   __device__ uint64_t at(uint32_t offset) const { return uint64_t{high_} << 32 | (low_ + offset / 16); }
@@ -156,13 +171,29 @@ struct Atoms;
   };
 #define KERNRT_WGMMA_WIDTH(columns) \
   KERNRT_WGMMA_ATOMS(Half, F16F16, columns) KERNRT_WGMMA_ATOMS(BFloat16, BF16BF16, columns)
+KERNRT_WGMMA_WIDTH(32)
 KERNRT_WGMMA_WIDTH(64)
 KERNRT_WGMMA_WIDTH(80)
+KERNRT_WGMMA_WIDTH(96)
 KERNRT_WGMMA_WIDTH(128)
 KERNRT_WGMMA_WIDTH(192)
 KERNRT_WGMMA_WIDTH(256)
 #undef KERNRT_WGMMA_WIDTH
 #undef KERNRT_WGMMA_ATOMS
+
+// FP8 goes 32 deep, and takes B only with that axis dense.
+template <>
+struct Atoms<E4M3, 128, Major::K> {
+  using SS = cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>;
+};
+template <>
+struct Atoms<E4M3, 72, Major::K> {
+  using RS = cute::SM90::GMMA::MMA_64x72x32_F32E4M3E4M3_RS_TN<>;
+};
+template <>
+struct Atoms<E4M3, 136, Major::K> {
+  using RS = cute::SM90::GMMA::MMA_64x136x32_F32E4M3E4M3_RS_TN<>;
+};
 
 // Starts sum = a * b, or sum += a * b. `a` is a descriptor or four registers. Each warp's 16 rows lie as in
 // tensor_core.cuh.

@@ -84,17 +84,6 @@ struct Pack {
   }
 };
 
-__device__ __forceinline__ void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(address)));
-}
-
-// For the odd value whose type is known only at run time.
-__device__ __forceinline__ float load_float(const void* array, int64_t index, DType dtype) {
-  if (dtype == DType::kFloat32) return static_cast<const float*>(array)[index];
-  const uint16_t bits = static_cast<const uint16_t*>(array)[index];
-  return dtype == DType::kFloat16 ? to_float(Half{bits}) : to_float(BFloat16{bits});
-}
-
 // Calls `body.template operator()<T, kSize>()` with the size that pack_size() gives.
 template <class Body>
 void dispatch_pack(DType dtype, bool aligned, const Body& body) {

@@ -2,6 +2,7 @@
 // sum_over_lanes() does the rest. Both kernels keep this order, so alignment changes no bit.
 //
 // A thread writes only elements that it has read itself, which lets `out` be `x`.
+#include "kernels/common/async_copy.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/row_tiling.cuh"
 #include "kernels/norm/config.h"
@@ -51,7 +52,7 @@ __global__ void __launch_bounds__(kMaxLanes)
     inputs[pack].x = Pack<T>::load(x + column(pack));
     if (kAdds) inputs[pack].residual = Pack<T>::load(residual + column(pack));
     // The weights load during the sum, which hides a trip to L2 but not one to memory.
-    if (row == 0) prefetch_to_l2(weight + column(pack));
+    if (row == 0) prefetch(weight + column(pack));
   }
 
   float squares = 0.f;

@@ -1,12 +1,13 @@
 """The kernels of LLM serving. The arrays choose the framework (PyTorch, JAX, CuPy, NumPy) and device."""
 
 from kernrt._activation import silu_and_mul
-from kernrt._attention import Attention, Plan, attention
+from kernrt._attention import Attention, attention
 from kernrt._cache import append_kv
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
 from kernrt._norm import add_rmsnorm, rmsnorm
 from kernrt._pages import kv_lens_from_pages, locate_tokens
+from kernrt._plan import Plan
 from kernrt._rope import rope
 from kernrt._sampling import sample
 

@@ -3,70 +3,20 @@
 import operator
 from dataclasses import dataclass, field
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any
 
+from kernrt._declarations import DECLARATIONS
 from kernrt._library import native
-from kernrt._op import OPS, Array, Fresh, Handle, call, dtype_name, is_array, shape_of
+from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_bound, host_integer, is_array, shape_of
+from kernrt._plan import NO_BOUND, Capacity, Identity, Plan, all_scales, output_for
 
 _PLAN_UPDATE = OPS["plan_update"]
-_PLAN_RUN = OPS["plan_run"]
 _ATTENTION = OPS["attention"]
+_DEFAULTS = {option.name: option.default for option in DECLARATIONS["attention_config"].arguments}
 
-_NO_PROMISE = -1
-# Tokens times query heads. The library checks it too, but only once the workspace has been allocated.
-_MAX_ROWS = 1 << 30
-
-
-class _Identity(NamedTuple):
-    """What makes a workspace a plan, in the order that the native calls take it."""
-
-    config: str
-    batch_size: int
-    max_tokens: int
-    max_qo_len: int
-    max_kv_len: int
-
-
-class Plan(Handle):
-    """The schedule of one step, for every layer to run. `Attention.plan` makes it.
-
-    It keeps nothing about the lengths on the host. In JAX it is a pytree with one leaf.
-    """
-
-    def run(
-        self,
-        q: Array,
-        k: Array,
-        v: Array,
-        page_table: Array | None = None,
-        *,
-        page_indptr: Array | None = None,
-        return_lse: bool = False,
-        out: Array | None = None,
-        lse: Array | None = None,
-    ) -> Any:
-        """Compute softmax(sm_scale * q @ k.T) @ v for each request.
-
-        Args:
-            q: `[tokens, num_qo_heads, head_dim]`. Rows beyond the last request are padding.
-            k, v: `[pages, page_size, num_kv_heads, head_dim]`; without a page table,
-                `[keys, num_kv_heads, head_dim]` in request order. The layout "HND" puts the head axis
-                before the one of tokens. The last axis of `v`, and of the result, is `head_dim_v`.
-            page_table: `[batch, max_pages]`, or `[entries]` with `page_indptr`.
-            page_indptr: `[batch + 1]`, where each request's entries begin.
-            return_lse: also return the natural log-sum-exp of the scores, fp32 `[tokens, num_qo_heads]`.
-            out, lse: arrays to write into. Passing `lse` implies `return_lse`.
-
-        Returns:
-            `out`, or `(out, lse)`. A row that sees no key, or is padding, gives zeros and -inf.
-        """
-        if lse is None and return_lse:
-            lse = Fresh(shape_of(q)[:-1], "float32")
-        out, lse = call(
-            _PLAN_RUN, q, k, v, page_table, page_indptr, _output_for(q, v) if out is None else out, lse,
-            self._workspace, *self._identity,
-        )  # fmt: skip
-        return out if lse is None else (out, lse)
+# The library checks these too, but only once the workspace has been allocated.
+_MAX_ROWS = 1 << 30  # tokens times query heads
+_MAX_PREFIX_LEVELS = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,12 +26,21 @@ class Attention:
     Args:
         num_qo_heads: query heads on this shard, a multiple of `num_kv_heads`.
         num_kv_heads: key and value heads on this shard.
-        head_dim: of `q` and `k`: 64, 128 or 256, or 192 with a `head_dim_v` of 128.
-        dtype: float16 or bfloat16, and on the CPU float32; a name, or any framework's dtype.
+        head_dim: of `q` and `k`: a multiple of 8 up to 256, or 512.
+        dtype: of `q`: float16, bfloat16, float8_e4m3fn or float8_e5m2, and on the CPU float32. A name, or any
+            framework's dtype.
         head_dim_v: of `v` and the output; by default `head_dim`.
+        kv_dtype: of `k` and `v`: an FP8 type, or by default `dtype`.
+        out_dtype: where `dtype` is FP8, float16 or by default bfloat16. Otherwise it is `dtype`.
         causal: a query sees the keys up to its own. The last query is aligned with the last key.
+        window_left: a query sees at most this many keys before its own; -1 for all.
+        soft_cap: a score x becomes `soft_cap * tanh(x / soft_cap)`; 0 for none.
+        alibi: adds the head's slope times the key's position less the query's to each score.
+        rope_theta: rotates `q` and `k` as they are read, as `rope` does by default.
+        rope_scale: divides the positions for that rotation.
         sm_scale: multiplies the scores; by default `head_dim ** -0.5`.
         layout: "NHD" or "HND", the order of the token and head axes of `k` and `v`.
+        batch_invariant: a token's bits do not depend on the batch, or on how its request was chunked.
     """
 
     num_qo_heads: int
@@ -89,46 +48,76 @@ class Attention:
     head_dim: int
     dtype: Any
     head_dim_v: int | None = None
+    kv_dtype: Any = None
+    out_dtype: Any = None
     causal: bool = False
+    window_left: int = -1
+    soft_cap: float = 0.0
+    alibi: bool = False
+    rope_theta: float | None = None
+    rope_scale: float = 1.0
     sm_scale: float | None = None
     layout: str = "NHD"
+    batch_invariant: bool = False
     # Overrides of the kernels' own choices, for tests and sweeps.
     _tuning: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     _config: str = field(init=False, repr=False, compare=False)
     _workspace_terms: tuple[int, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "dtype", dtype_name("Attention", "dtype", self.dtype))
+        # Equal configurations get equal fields, so that they share plans and compiled code.
+        for name, value in (self._sizes() | self._dtypes()).items():
+            object.__setattr__(self, name, value)
         if self.layout not in ("NHD", "HND"):
             raise ValueError(f"Attention: layout is {self.layout!r}, expected 'NHD' or 'HND'")
-        if is_array(self.causal) or self.causal not in (False, True):
-            raise TypeError(f"Attention: causal is {self.causal!r}, expected a bool")
-        if self.head_dim_v is not None and self._integer("head_dim_v") == self._integer("head_dim"):
-            object.__setattr__(self, "head_dim_v", None)  # so that equal configurations share plans
-        names = ["num_qo_heads", "num_kv_heads", "head_dim"] + ["head_dim_v"] * (self.head_dim_v is not None)
-        sizes = {name: self._integer(name) for name in names}
-        if sizes.get("head_dim_v") == 0:  # the native default
-            raise ValueError("Attention: head_dim_v is 0, expected a positive size or None")
-        for name, size in sizes.items():
-            object.__setattr__(self, name, size)
         options = {
-            **sizes,
-            "dtype": self.dtype,
-            "causal": int(self.causal),
-            "sm_scale": _scale("Attention", self.sm_scale),
+            **self._sizes(),
+            **self._dtypes(),
+            **{name: self._flag(name) for name in ("causal", "alibi", "batch_invariant")},
+            **{name: _number("Attention", name, getattr(self, name)) for name in ("soft_cap", "rope_scale")},
+            **{
+                name: _positive("Attention", name, getattr(self, name)) for name in ("rope_theta", "sm_scale")
+            },
             "layout": self.layout,
             **{f"_{name}": value for name, value in self._tuning},
         }
-        config = ",".join(f"{name}={value}" for name, value in options.items())
-        terms = native.call_for_text("kernrt.attention_workspace_terms", config)
+        # Every call parses this, so it leaves out what the library assumes.
+        config = ",".join(
+            f"{name}={value}" for name, value in options.items() if value not in (None, _DEFAULTS[name])
+        )
+        terms = native.call_for_text("kernrt.attention_workspace_terms", config or "dtype=bfloat16")
         object.__setattr__(self, "_config", config)
         object.__setattr__(self, "_workspace_terms", tuple(map(int, terms.split())))
+
+    def _sizes(self) -> dict[str, int | None]:
+        names = ("num_qo_heads", "num_kv_heads", "head_dim", "window_left")
+        sizes: dict[str, int | None] = {name: self._integer(name) for name in names}
+        width = None if self.head_dim_v is None else self._integer("head_dim_v")
+        if width == 0 != sizes["head_dim"]:  # the native default
+            raise ValueError("Attention: head_dim_v is 0, expected a positive size or None")
+        return sizes | {"head_dim_v": None if width == sizes["head_dim"] else width}
+
+    def _dtypes(self) -> dict[str, str | None]:
+        dtype = dtype_name("Attention", "dtype", self.dtype)
+        dtypes: dict[str, str | None] = {"dtype": dtype}
+        for name, usual in (("kv_dtype", dtype), ("out_dtype", _wide(dtype) or dtype)):
+            given = (
+                usual if getattr(self, name) is None else dtype_name("Attention", name, getattr(self, name))
+            )
+            dtypes[name] = None if given == usual else given
+        return dtypes
 
     def _integer(self, name: str) -> int:
         try:
             return operator.index(getattr(self, name))
         except TypeError:
             raise TypeError(f"Attention: {name} is {getattr(self, name)!r}, expected an integer") from None
+
+    def _flag(self, name: str) -> int:
+        value = getattr(self, name)
+        if is_array(value) or value not in (False, True):
+            raise TypeError(f"Attention: {name} is {value!r}, expected a bool")
+        return int(value)
 
     def plan(
         self,
@@ -138,6 +127,11 @@ class Attention:
         max_tokens: int | None = None,
         max_qo_len: int | None = None,
         max_kv_len: int | None = None,
+        prefix_indptr: Array | None = None,
+        prefix_lens: Array | None = None,
+        block: tuple[int, int] | None = None,
+        block_indptr: Array | None = None,
+        block_indices: Array | None = None,
         out: Plan | None = None,
     ) -> Plan:
         """Schedule one step. This is a kernel: it reads the lengths where they lie, and can be captured.
@@ -147,30 +141,46 @@ class Attention:
             qo_indptr: `[batch + 1]`, where each request's rows of `q` begin. Without it, each has one.
             max_tokens: the most rows that `q` will have. Needed with `qo_indptr`.
             max_qo_len, max_kv_len: optional promises about any one request, which can save launches.
+            prefix_indptr: `[groups + 1]` or `[levels, groups + 1]`, where each group of requests begins.
+            prefix_lens: `[groups]` or `[levels, groups]`, how many keys from the first are the same in all of
+                a group. They are then read once for the group. `kv_lens` and the page table include them.
+            block: the queries and keys in a block of a sparse pattern.
+            block_indptr: `[rows + 1]`, where each row of blocks begins in `block_indices`. A request has
+                `ceil(queries / block[0])` rows, after those of the request before.
+            block_indices: the columns of blocks that each row sees, ascending.
             out: a plan of this configuration to overwrite, for its batch size or a smaller one. Its bounds
                 stay in force.
         """
-        max_tokens = _bound("max_tokens", max_tokens)
-        max_qo_len = _bound("max_qo_len", max_qo_len)
-        max_kv_len = _bound("max_kv_len", max_kv_len)
+        bounds = (
+            None if max_tokens is None else host_bound("plan", "max_tokens", max_tokens),
+            None if max_qo_len is None else host_bound("plan", "max_qo_len", max_qo_len),
+            None if max_kv_len is None else host_bound("plan", "max_kv_len", max_kv_len),
+        )
         if out is None:
-            identity, workspace = self._new(
-                kv_lens, qo_indptr is not None, max_tokens, max_qo_len, max_kv_len
+            capacity = Capacity(
+                *self._request_capacity(kv_lens, qo_indptr is not None, *bounds),
+                *_prefix_capacity(prefix_lens),
+                *_block_capacity(block, block_indptr, block_indices),
             )
+            identity = Identity(self._config, self.out_dtype or _wide(self.dtype), capacity)
+            workspace = Fresh((self._workspace_bytes(capacity),), "uint8")
         else:
-            self._check_reuse(out, max_tokens=max_tokens, max_qo_len=max_qo_len, max_kv_len=max_kv_len)
+            self._check_reuse(out, bounds, block)
             identity, workspace = out._identity, out._workspace
-        (planned,) = call(_PLAN_UPDATE, kv_lens, qo_indptr, workspace, *identity)
+        (planned,) = call(
+            _PLAN_UPDATE, kv_lens, qo_indptr, workspace, self._config, *identity.capacity,
+            prefix_indptr, prefix_lens, block_indptr, block_indices,
+        )  # fmt: skip
         return out if out is not None and planned is workspace else Plan(planned, identity)
 
-    def _new(
+    def _request_capacity(
         self,
         kv_lens: Array,
         ragged: bool,
         max_tokens: int | None,
         max_qo_len: int | None,
         max_kv_len: int | None,
-    ) -> tuple[_Identity, Fresh]:
+    ) -> tuple[int, int, int, int]:
         shape = getattr(kv_lens, "shape", None)
         batch_size = shape[0] if shape else 0
         if max_tokens is None:
@@ -180,54 +190,79 @@ class Attention:
         elif max_tokens > (most := _MAX_ROWS // self.num_qo_heads):
             raise ValueError(f"plan: max_tokens is {max_tokens}, expected 0 to {most}")
         if max_qo_len is None:
-            max_qo_len = _NO_PROMISE if ragged else 1
-        max_kv_len = _NO_PROMISE if max_kv_len is None else max_kv_len
-        fixed, per_request, per_token = self._workspace_terms
-        size = fixed + per_request * batch_size + per_token * max_tokens
-        return _Identity(self._config, batch_size, max_tokens, max_qo_len, max_kv_len), Fresh(
-            (size,), "uint8"
-        )
+            max_qo_len = NO_BOUND if ragged else 1
+        return batch_size, max_tokens, max_qo_len, NO_BOUND if max_kv_len is None else max_kv_len
 
-    def _check_reuse(self, out: Plan, **bounds: int | None) -> None:
+    def _workspace_bytes(self, capacity: Capacity) -> int:
+        """As Layout::bytes has it, in arithmetic that a tracer can follow."""
+        fixed, per_request, per_token = self._workspace_terms
+        batch_size, max_tokens, _, _, levels, groups, _, _, block_rows, blocks = capacity
+        part = fixed + per_request * (batch_size + groups + block_rows) + per_token * max_tokens
+        return (levels + 1) * part + 4 * blocks
+
+    def _check_reuse(self, out: Plan, bounds: tuple[int | None, ...], block: Any) -> None:
         if not isinstance(out, Plan):
             raise TypeError(f"plan: out has type {type(out).__name__}, expected a Plan")
-        if out._identity.config != self._config:
-            raise ValueError(f"plan: out was made for {out._identity.config}, expected {self._config}")
-        for name, bound in bounds.items():
-            held = getattr(out._identity, name)
-            if bound is not None and held != _NO_PROMISE and bound > held:
+        config, _, capacity = out._identity
+        if config != self._config:
+            raise ValueError(f"plan: out was made for {config}, expected {self._config}")
+        for at, bound in enumerate(bounds, 1):
+            if bound is not None and capacity[at] != NO_BOUND and bound > capacity[at]:
                 raise ValueError(
-                    f"plan: {name} is {bound}, expected at most the {held} that out was made for"
+                    f"plan: {Capacity._fields[at]} is {bound}, "
+                    f"expected at most the {capacity[at]} that out was made for"
                 )
+        if block is not None and _block_shape("plan", block) != (capacity.block_queries, capacity.block_keys):
+            held = (capacity.block_queries, capacity.block_keys) if capacity.block_keys else None
+            raise ValueError(f"plan: block is {block}, expected the {held} that out was made for")
 
 
-def _bound(name: str, bound: Any) -> Any:
-    if bound is None:
-        return None
-    if not isinstance(bound, int):
-        if is_array(bound) or not hasattr(bound, "__index__"):
-            raise TypeError(f"plan: {name} has type {type(bound).__name__}, expected an integer on the host")
-        # NumPy's integers overflow. A tracer's symbolic ones have no dtype, and stay as they are.
-        if hasattr(bound, "dtype"):
-            bound = operator.index(bound)
-    if bound < 0:
-        raise ValueError(f"plan: {name} is {bound}, expected 0 or more")
-    return bound
+def _prefix_capacity(prefix_lens: Array | None) -> tuple[int, int]:
+    if prefix_lens is None:
+        return 0, 0
+    shape = shape_of(prefix_lens) or (0,)
+    levels = shape[0] if len(shape) == 2 else 1
+    if not 1 <= levels <= _MAX_PREFIX_LEVELS:
+        raise ValueError(f"plan: prefix_lens has {levels} levels, expected 1 to {_MAX_PREFIX_LEVELS}")
+    return levels, shape[-1]
 
 
-def _output_for(q: Array, v: Array) -> Fresh:
-    return Fresh(shape_of(q)[:-1] + shape_of(v)[-1:], getattr(q, "dtype", None))
+def _block_capacity(block: Any, indptr: Array | None, indices: Array | None) -> tuple[int, int, int, int]:
+    if block is None and indptr is None and indices is None:
+        return 0, 0, 0, 0
+    ends, blocks = (shape_of(indptr) or (0,))[0], (shape_of(indices) or (0,))[0]
+    return (*_block_shape("plan", block), ends - 1 if ends > 0 else 0, blocks)
 
 
-def _scale(op: str, sm_scale: float | None) -> float:
-    """The native calls take 0 for the default."""
-    if sm_scale is None:
+def _block_shape(op: str, block: Any) -> tuple[int, int]:
+    if not isinstance(block, (tuple, list)) or len(block) != 2:
+        raise TypeError(
+            f"{op}: block is {block!r}, expected the queries and the keys in a block of the pattern"
+        )
+    queries, keys = host_integer(op, "block[0]", block[0]), host_integer(op, "block[1]", block[1])
+    if queries < 1 or keys < 1:
+        raise ValueError(f"{op}: block is {block!r}, expected two positive sizes")
+    return queries, keys
+
+
+def _wide(dtype: str) -> str | None:
+    """The output's dtype, where it cannot be that of q."""
+    return "bfloat16" if "float8" in dtype else None
+
+
+def _number(op: str, name: str, value: Any) -> float:
+    if not isinstance(value, (float, Real)):
+        raise TypeError(f"{op}: {name} has type {type(value).__name__}, expected a number")
+    return float(value)
+
+
+def _positive(op: str, name: str, value: float | None) -> float:
+    """The native calls take 0 for None."""
+    if value is None:
         return 0.0
-    if not isinstance(sm_scale, (float, Real)):
-        raise TypeError(f"{op}: sm_scale has type {type(sm_scale).__name__}, expected a number")
-    if sm_scale == 0:
-        raise ValueError(f"{op}: sm_scale is 0, expected a positive number")
-    return float(sm_scale)
+    if _number(op, name, value) == 0:
+        raise ValueError(f"{op}: {name} is 0, expected a positive number")
+    return float(value)
 
 
 def attention(
@@ -236,8 +271,25 @@ def attention(
     v: Array,
     *,
     causal: bool = False,
+    window_left: int = -1,
+    soft_cap: float = 0.0,
+    alibi: bool = False,
+    rope_theta: float | None = None,
+    rope_scale: float = 1.0,
     sm_scale: float | None = None,
     layout: str = "NHD",
+    batch_invariant: bool = False,
+    block: tuple[int, int] | None = None,
+    block_indptr: Array | None = None,
+    block_indices: Array | None = None,
+    mask: Array | None = None,
+    mask_width: int | None = None,
+    sinks: Array | None = None,
+    alibi_slopes: Array | None = None,
+    q_scale: float | Array | None = None,
+    k_scale: float | Array | None = None,
+    v_scale: float | Array | None = None,
+    out_dtype: Any = None,
     return_lse: bool = False,
     out: Array | None = None,
     lse: Array | None = None,
@@ -245,12 +297,25 @@ def attention(
     """Attention for one request, with no plan to make.
 
     `q` is `[tokens, num_qo_heads, head_dim]`; `k` and `v` are `[keys, num_kv_heads, head_dim]`, or for "HND"
-    `[num_kv_heads, keys, head_dim]`. The options and results are those of `Attention` and `Plan.run`.
+    `[num_kv_heads, keys, head_dim]`. The options and results are those of `Attention`, its `plan`, and
+    `Plan.run`.
     """
     if lse is None and return_lse:
         lse = Fresh(shape_of(q)[:-1], "float32")
-    scale = _scale("attention", sm_scale)
+    wanted = None if out_dtype is None else dtype_name("attention", "out_dtype", out_dtype)
+    if wanted not in (None, "float16", "bfloat16", "float32"):
+        raise TypeError(f"attention: out_dtype is {wanted!r}, expected float16, bfloat16 or float32")
+    if out is None:
+        out = output_for(q, v, wanted or _wide(str(getattr(q, "dtype", ""))))
+    elif wanted and is_array(out) and dtype_name("attention", "out", out.dtype) != wanted:
+        raise TypeError(f"attention: out has dtype {out.dtype}, expected out_dtype = {wanted}")
+    is_dense = block is None and block_indptr is None and block_indices is None
     out, lse = call(
-        _ATTENTION, q, k, v, _output_for(q, v) if out is None else out, lse, causal, scale, layout
-    )
+        _ATTENTION, q, k, v, out, lse, mask,
+        NO_BOUND if mask_width is None else host_bound("attention", "mask_width", mask_width),
+        sinks, alibi_slopes, *all_scales(q_scale, k_scale, v_scale), causal, window_left, soft_cap, alibi,
+        _positive("attention", "rope_theta", rope_theta), rope_scale,
+        _positive("attention", "sm_scale", sm_scale), layout, batch_invariant,
+        *((0, 0) if is_dense else _block_shape("attention", block)), block_indptr, block_indices,
+    )  # fmt: skip
     return out if lse is None else (out, lse)

@@ -13,6 +13,7 @@ __all__ = [
     "Handle",
     "call",
     "dtype_name",
+    "host_bound",
     "host_integer",
     "is_array",
     "like",
@@ -55,6 +56,14 @@ def host_integer(op: str, argument: str, value: Any) -> Any:
         raise TypeError(f"{op}: {argument} has type {type(value).__name__}, expected an integer on the host")
     # A tracer's symbolic integers have no dtype, and stay as they are.
     return operator.index(value) if hasattr(value, "dtype") else value
+
+
+def host_bound(op: str, argument: str, value: Any) -> Any:
+    """The same, for one that cannot be negative."""
+    bound = host_integer(op, argument, value)
+    if bound < 0:
+        raise ValueError(f"{op}: {argument} is {bound}, expected 0 or more")
+    return bound
 
 
 def scale_arguments(scale: float | Array | None) -> tuple[Any, Array | None]:

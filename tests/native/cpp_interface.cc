@@ -123,11 +123,18 @@ KernrtAttentionConfig config_of(int64_t qo_heads, int64_t kv_heads, int64_t dim)
   return config;
 }
 
+KernrtPlanCapacity capacity_of(int64_t batch, int64_t tokens) {
+  auto capacity = kernrt::defaults(kernrt_plan_capacity_init);
+  capacity.batch_size = batch;
+  capacity.max_tokens = tokens;
+  return capacity;
+}
+
 // Decode or prefill in which every request's table names one page, whose values are all 2. Workspace and
 // scratch have exactly the queried sizes, and start out full of NaN.
 struct Problem {
   Problem(const KernrtAttentionConfig& config, int64_t batch, int64_t tokens)
-      : capacity{sizeof capacity, batch, tokens, -1, -1},
+      : capacity(capacity_of(batch, tokens)),
         workspace({kernrt::Attention(config).workspace_size(capacity)}, 0xff),
         plan(kernrt::Attention(config), capacity, workspace.tensor),
         scratch({plan.scratch_size()}, 0xff),
@@ -324,6 +331,78 @@ void pages_lead_to_a_slot_of_an_fp8_cache() {
   EXPECT(k_cache.read() == one && v_cache.read() == two);
 }
 
+// Two decodes with q = 0 on one page of e4m3, of which keys 8 to 15 are in the window and have the value 8.
+// A v scale of 1/2, and a sink that weighs as much as the keys that are seen, make that 2.
+struct Options {
+  static constexpr DLDataType kE4m3{kDLFloat8_e4m3fn, 8, 1};
+  static constexpr uint8_t kEight = 0x50, kNan = 0x7f;
+
+  explicit Options(int keys_seen) : sinks({8}, std::log(static_cast<float>(keys_seen))) {
+    config.kv_dtype = "float8_e4m3fn";
+    config.window_left = 7;
+    config.soft_cap = 30;
+    std::vector<uint8_t> values = cache.read();
+    std::fill_n(values.begin(), values.size() / 2, kNan);
+    cache.write(values);
+    cache.tensor.dtype = kE4m3;
+    lengths.kv_lens = &kv_lens.tensor;
+  }
+
+  bool runs_right() {
+    const kernrt::Attention attention(config);
+    const Array<uint8_t> workspace({attention.workspace_size(capacity)}, 0xff);
+    kernrt::Plan plan(attention, capacity, workspace.tensor);
+    const Array<uint8_t> scratch({plan.scratch_size()}, 0xff);
+    const Array<BFloat16> q({2, 8, 80}, 0), out({2, 8, 80}, kSeven);
+    const Array<int32_t> table({2, 1}, 0);
+    const Array<float> v_scales({2}, 0.5f);
+    auto args = kernrt::defaults(kernrt_plan_run_args_init);
+    args.q = &q.tensor;
+    args.k = args.v = &cache.tensor;
+    args.page_table = &table.tensor;
+    args.sinks = &sinks.tensor;
+    args.v_scales = &v_scales.tensor;
+    args.out = &out.tensor;
+    args.scratch = &scratch.tensor;
+    plan.update(lengths, stream);
+    plan.run(args, stream);
+    return out.all_equal(kTwo);
+  }
+
+  KernrtAttentionConfig config = config_of(8, 2, 80);
+  KernrtPlanCapacity capacity = capacity_of(2, 2);
+  KernrtPlanUpdateArgs lengths = kernrt::defaults(kernrt_plan_update_args_init);
+  Array<float> sinks;
+  Array<uint8_t> cache{{1, 16, 2, 80}, kEight};
+  Array<int32_t> kv_lens{{2}, 16};
+};
+
+void options_with_a_shared_prefix() {
+  Options options(8);
+  EXPECT(options.runs_right());
+  Array<int32_t> indptr({2}, 0), lens({1}, 12);
+  indptr.write({0, 2});
+  options.lengths.prefix_indptr = &indptr.tensor;
+  options.lengths.prefix_lens = &lens.tensor;
+  EXPECT(is_refused("prefix", [&] { options.runs_right(); }));
+  options.capacity.prefix_levels = 1;
+  EXPECT(options.runs_right());
+}
+
+void options_with_blocks() {
+  Options options(4);
+  Array<int32_t> indptr({3}, 0), indices({3}, 0);
+  indptr.write({0, 2, 3});
+  indices.write({0, 2, 3});
+  options.lengths.block_indptr = &indptr.tensor;
+  options.lengths.block_indices = &indices.tensor;
+  options.capacity.block_queries = 1;
+  options.capacity.block_keys = 4;
+  options.capacity.max_block_rows = 2;
+  options.capacity.max_blocks = 3;
+  EXPECT(options.runs_right());
+}
+
 void each_thread_has_its_own_message() {
   EXPECT(is_refused("num_qo_heads is 10", [] { kernrt::Attention(config_of(10, 4, 128)); }));
   std::thread([] {
@@ -343,5 +422,7 @@ int main() {
   one_request_with_dirty_scratch();
   a_stack_merges_without_a_log_sum_exp();
   pages_lead_to_a_slot_of_an_fp8_cache();
+  options_with_a_shared_prefix();
+  options_with_blocks();
   each_thread_has_its_own_message();
 }

@@ -95,18 +95,61 @@ typedef struct {
   const DLTensor* k;
   /* like k, with a last axis of head_dim_v */
   const DLTensor* v;
-  /* like q, with the last axis of v; written */
+  /* like q, with the last axis of v, and 16-bit where q is FP8; written */
   const DLTensor* out;
   /* float32 [tokens, num_qo_heads]: the natural log-sum-exp of the scores; written; may be NULL */
   const DLTensor* lse;
   /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
   const DLTensor* scratch;
-  /* a query sees the keys up to its own, counted from the end; default false */
+  /* bool [tokens, width], or uint8 with eight keys to a byte from the lowest bit: which of its request's last
+   * keys a token sees; may be NULL */
+  const DLTensor* mask;
+  /* the keys in a row of a packed mask; -1 for all its bits; default -1 */
+  int64_t mask_width;
+  /* float32, float16 or bfloat16 [num_qo_heads]: a score that joins the softmax, with no value; may be
+   * NULL */
+  const DLTensor* sinks;
+  /* float32 [num_qo_heads], in place of the standard slopes; may be NULL */
+  const DLTensor* alibi_slopes;
+  /* real = stored * scale; default 1 */
+  double q_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* q_scales;
+  /* real = stored * scale; default 1 */
+  double k_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* k_scales;
+  /* real = stored * scale; default 1 */
+  double v_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* v_scales;
+  /* a query sees the keys up to its own, counted from the request's end; default false */
   int64_t causal;
+  /* a query sees at most this many keys before its own; -1 for all; default -1 */
+  int64_t window_left;
+  /* a score x becomes soft_cap * tanh(x / soft_cap); 0 for none; default 0 */
+  double soft_cap;
+  /* adds a head's slope times the key's position less the query's to each score; default false */
+  int64_t alibi;
+  /* rotates q and k as they are read, in halves; 0 for no rotation; default 0 */
+  double rope_theta;
+  /* divides the positions for that rotation; default 1 */
+  double rope_scale;
   /* multiplies the scores; 0 for 1 / sqrt(head_dim); default 0 */
   double sm_scale;
-  /* NHD or HND; default "NHD" */
+  /* NHD or HND: the order of the token and head axes of k and v; default "NHD" */
   const char* layout;
+  /* a token's bits do not depend on the batch, or on how its request was chunked; default false */
+  int64_t batch_invariant;
+  /* the height of a block of a sparse pattern; 0 for no pattern; default 0 */
+  int64_t block_queries;
+  /* its width; default 0 */
+  int64_t block_keys;
+  /* int32 or int64 [rows + 1]: the entries of block_indices for each row of blocks, request after request;
+   * may be NULL */
+  const DLTensor* block_indptr;
+  /* int32 or int64 [entries]: the columns of blocks that a row sees, ascending; may be NULL */
+  const DLTensor* block_indices;
 } KernrtAttentionArgs;
 void kernrt_attention_defaults(void* fields, size_t struct_size);
 static inline void kernrt_attention_args_init(KernrtAttentionArgs* fields) {
@@ -122,18 +165,34 @@ typedef struct {
   int64_t num_qo_heads;
   /* at least 1; default 0 */
   int64_t num_kv_heads;
-  /* of q and k: 64, 128 or 256, or 192 with a head_dim_v of 128; default 0 */
+  /* of q and k: a multiple of 8 up to 256, or 512; default 0 */
   int64_t head_dim;
-  /* float16 or bfloat16; on the CPU also float32; default "bfloat16" */
+  /* of v and the output; 0 for head_dim; default 0 */
+  int64_t head_dim_v;
+  /* of q: float16, bfloat16, float8_e4m3fn or float8_e5m2; on the CPU also float32; default "bfloat16" */
   const char* dtype;
+  /* of k and v: an FP8 type, or empty for dtype; default "" */
+  const char* kv_dtype;
+  /* with a dtype of FP8, float16 or bfloat16; empty for dtype, or for bfloat16 with FP8; default "" */
+  const char* out_dtype;
   /* a query sees the keys up to its own, counted from the request's end; default false */
   int64_t causal;
+  /* a query sees at most this many keys before its own; -1 for all; default -1 */
+  int64_t window_left;
+  /* a score x becomes soft_cap * tanh(x / soft_cap); 0 for none; default 0 */
+  double soft_cap;
+  /* adds a head's slope times the key's position less the query's to each score; default false */
+  int64_t alibi;
+  /* rotates q and k as they are read, in halves; 0 for no rotation; default 0 */
+  double rope_theta;
+  /* divides the positions for that rotation; default 1 */
+  double rope_scale;
   /* multiplies the scores; 0 for 1 / sqrt(head_dim); default 0 */
   double sm_scale;
   /* NHD or HND: the order of the token and head axes of k and v; default "NHD" */
   const char* layout;
-  /* of v and the output; 0 for head_dim; default 0 */
-  int64_t head_dim_v;
+  /* a token's bits do not depend on the batch, or on how its request was chunked; default false */
+  int64_t batch_invariant;
 } KernrtAttentionConfig;
 void kernrt_attention_config_defaults(void* fields, size_t struct_size);
 static inline void kernrt_attention_config_init(KernrtAttentionConfig* fields) {
@@ -242,6 +301,18 @@ typedef struct {
   int64_t max_qo_len;
   /* the most keys in one request; -1 promises nothing; default -1 */
   int64_t max_kv_len;
+  /* the levels of shared prefixes that every update will give; default 0 */
+  int64_t prefix_levels;
+  /* the most groups in a level; -1 for batch_size; default -1 */
+  int64_t max_prefix_groups;
+  /* the height of a block of a sparse pattern; 0 for no pattern; default 0 */
+  int64_t block_queries;
+  /* its width; default 0 */
+  int64_t block_keys;
+  /* the most rows of blocks in all requests together; default 0 */
+  int64_t max_block_rows;
+  /* the most entries of block_indices; default 0 */
+  int64_t max_blocks;
 } KernrtPlanCapacity;
 void kernrt_plan_capacity_defaults(void* fields, size_t struct_size);
 static inline void kernrt_plan_capacity_init(KernrtPlanCapacity* fields) {
@@ -262,12 +333,34 @@ typedef struct {
   const DLTensor* page_table;
   /* int32 or int64 [batch + 1]; may be NULL */
   const DLTensor* page_indptr;
-  /* like q, with the last axis of v; written */
+  /* like q, with the last axis of v, and 16-bit where q is FP8; written */
   const DLTensor* out;
   /* float32 [tokens, num_qo_heads]: the natural log-sum-exp of the scores; written; may be NULL */
   const DLTensor* lse;
   /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
   const DLTensor* scratch;
+  /* bool [tokens, width], or uint8 with eight keys to a byte from the lowest bit: which of its request's last
+   * keys a token sees; may be NULL */
+  const DLTensor* mask;
+  /* the keys in a row of a packed mask; -1 for all its bits; default -1 */
+  int64_t mask_width;
+  /* float32, float16 or bfloat16 [num_qo_heads]: a score that joins the softmax, with no value; may be
+   * NULL */
+  const DLTensor* sinks;
+  /* float32 [num_qo_heads], in place of the standard slopes; may be NULL */
+  const DLTensor* alibi_slopes;
+  /* real = stored * scale; default 1 */
+  double q_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* q_scales;
+  /* real = stored * scale; default 1 */
+  double k_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* k_scales;
+  /* real = stored * scale; default 1 */
+  double v_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* v_scales;
 } KernrtPlanRunArgs;
 void kernrt_plan_run_defaults(void* fields, size_t struct_size);
 static inline void kernrt_plan_run_args_init(KernrtPlanRunArgs* fields) {
@@ -281,6 +374,15 @@ typedef struct {
   const DLTensor* kv_lens;
   /* int32 or int64 [batch + 1]: rows of q; without it, one each; may be NULL */
   const DLTensor* qo_indptr;
+  /* int32 or int64 [groups + 1] or [levels, groups + 1]: the requests of each group; may be NULL */
+  const DLTensor* prefix_indptr;
+  /* int32 or int64 [groups] or [levels, groups]: the leading keys that a group shares; may be NULL */
+  const DLTensor* prefix_lens;
+  /* int32 or int64 [rows + 1]: the entries of block_indices for each row of blocks, request after request;
+   * may be NULL */
+  const DLTensor* block_indptr;
+  /* int32 or int64 [entries]: the columns of blocks that a row sees, ascending; may be NULL */
+  const DLTensor* block_indices;
 } KernrtPlanUpdateArgs;
 void kernrt_plan_update_defaults(void* fields, size_t struct_size);
 static inline void kernrt_plan_update_args_init(KernrtPlanUpdateArgs* fields) {

@@ -1,0 +1,7 @@
+#include "kernels/attention/long_queries_sm90.cuh"
+
+namespace kernrt::attention {
+
+template void launch_long_sm90<Variant::kGeneral>(const RunParams&, const Stream&);
+
+}  // namespace kernrt::attention
