@@ -1,16 +1,16 @@
-"""An attention case: its shape, inputs, reference and kernrt's calls.
+"""An attention case: its shape, inputs and kernrt's calls.
 
 A sweep over handles needs only these pieces:
 
     inputs = make_inputs(shape)
-    error_of = checker(inputs)
+    error_of = attention_reference.checker(inputs)
     for attention in handles:
         calls = kernrt_calls(attention, inputs)
         print(error_of(calls[0]()), gpu_time(calls))
 """
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
@@ -20,11 +20,14 @@ import torch
 
 import kernrt
 from benchmarks import timing
-from benchmarks.harness import BF16_BYTES, RandomTensors, Tensor, relative_error
+from benchmarks.harness import BF16_BYTES, TOLERANCE, RandomTensors, Tensor
 from benchmarks.timing import Call
 
-# Odd, so that evenly spaced rows fall at different places in their tiles.
-CHECKED_ROWS_IN_REQUEST = 61
+E4M3, E5M2 = "float8_e4m3fn", "float8_e5m2"
+# Attention wholly in e4m3 rounds each weight by up to this much, and a row's errors do not all agree.
+E4M3_TOLERANCE = 2**-4
+# Of an FP8 cache under bf16 queries. Numbers, since the peers take no others.
+CACHE_SCALES = {"k_scale": 0.75, "v_scale": 1.5}
 
 
 @dataclass(frozen=True)
@@ -36,34 +39,72 @@ class Shape:
     head_dim: int = 128
     page_size: int = 16
     causal: bool = True
+    dtype: str = "bfloat16"
+    kv_dtype: str | None = None
+    window_left: int = -1
+    soft_cap: float = 0.0
+    alibi: bool = False
+    rope_theta: float | None = None
+    batch_invariant: bool = False
+    sinks: bool = False
+    # Each request's queries are a binary tree of drafts.
+    tree_mask: bool = False
+    # Each block row has this share of its request's block columns. For shapes that are not causal.
+    block: tuple[int, int] | None = None
+    block_density: float = 1.0
+    # Leading keys, in whole pages, that all requests share, and whether `plan` is told of them.
+    shared_keys: int = 0
+    prefix_hint: bool = False
 
     @property
     def is_decode(self) -> bool:
         return set(self.qo_lens) == {1}
 
     @property
+    def cache_dtype(self) -> str:
+        return self.kv_dtype or self.dtype
+
+    @property
+    def tolerance(self) -> float:
+        return E4M3_TOLERANCE if self.dtype == E4M3 else TOLERANCE
+
+    @property
     def page_counts(self) -> list[int]:
         return [math.ceil(length / self.page_size) for length in self.kv_lens]
 
     @property
-    def query_bytes(self) -> int:
-        return sum(self.qo_lens) * self.num_qo_heads * self.head_dim * BF16_BYTES
+    def query_elements(self) -> int:
+        return sum(self.qo_lens) * self.num_qo_heads * self.head_dim
+
+    def first_key(self, position: int) -> int:
+        return max(0, position - self.window_left) if self.window_left >= 0 else 0
 
     @property
     def input_bytes(self) -> int:
-        return self.query_bytes + 2 * sum(self.kv_lens) * self.num_kv_heads * self.head_dim * BF16_BYTES
+        """Those that must be read."""
+        keys = sum(kv - self.first_key(kv - qo) for qo, kv in zip(self.qo_lens, self.kv_lens, strict=True))
+        keys -= self.shared_keys * (len(self.kv_lens) - 1)
+        cache_bytes = 2 * keys * self.num_kv_heads * self.head_dim * _item_bytes(self.cache_dtype)
+        return self.query_elements * _item_bytes(self.dtype) + cache_bytes
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> float:
         visible_pairs = sum(
-            queries * keys - self.causal * queries * (queries - 1) // 2
+            (position + 1 if self.causal else keys) - self.first_key(position)
             for queries, keys in zip(self.qo_lens, self.kv_lens, strict=True)
+            for position in range(keys - queries, keys)
         )
-        return 4 * visible_pairs * self.num_qo_heads * self.head_dim
+        return 4 * visible_pairs * self.block_density * self.num_qo_heads * self.head_dim
 
     @property
     def floor_us(self) -> float:
-        return timing.floor_us(self.input_bytes + self.query_bytes, self.flops)
+        # The tensor cores are twice as fast in 8 bits.
+        bf16_flops = self.flops * _item_bytes(self.dtype) / BF16_BYTES
+        return timing.floor_us(self.input_bytes + self.query_elements * BF16_BYTES, bf16_flops)
+
+
+def _item_bytes(dtype: str) -> int:
+    return int(getattr(torch, dtype).itemsize)
 
 
 def uniform(batch: int, qo_len: int, kv_len: int, **options: Any) -> Shape:
@@ -93,6 +134,10 @@ class Inputs:
     # The same pages in CSR form.
     page_ids: Tensor
     page_indptr: Tensor
+    # Scales, sinks and the mask, as `run` takes them.
+    run_options: dict[str, Any]
+    # For each request, bool [block rows, block columns].
+    blocks: list[Tensor]
 
     def packed(self, cache: Tensor) -> Tensor:
         """The requests' tokens in order, as [tokens, kv_heads, head_dim]."""
@@ -103,7 +148,7 @@ class Inputs:
 
     def new_out(self) -> Tensor:
         """NaN, so that a row which is never written fails the check."""
-        return torch.full_like(self.layers[0].q, torch.nan)
+        return torch.full_like(self.layers[0].q, torch.nan, dtype=torch.bfloat16)
 
 
 def indptr_of(lengths: Iterable[int], device: Any) -> Tensor:
@@ -111,56 +156,60 @@ def indptr_of(lengths: Iterable[int], device: Any) -> Tensor:
 
 
 def make_inputs(shape: Shape, device: str = "cuda") -> Inputs:
-    """Normal bf16 values, in NHD pages that lie in random order."""
+    """Normal values, in NHD pages that lie in random order."""
     random = RandomTensors(device)
-    page_counts = shape.page_counts
-    page_ids = random.permutation(sum(page_counts))
-    page_table = torch.nn.utils.rnn.pad_sequence(list(page_ids.split(page_counts)), batch_first=True)
+    shared = shape.shared_keys // shape.page_size
+    counts = [shared, *(count - shared for count in shape.page_counts)]
+    common, *own = random.permutation(sum(counts)).split(counts)
+    pages = [torch.cat([common, each]) for each in own]
     q_shape = (sum(shape.qo_lens), shape.num_qo_heads, shape.head_dim)
-    cache_shape = (len(page_ids), shape.page_size, shape.num_kv_heads, shape.head_dim)
+    cache_shape = (sum(counts), shape.page_size, shape.num_kv_heads, shape.head_dim)
+
+    def layer() -> Layer:
+        q = random.normal(*q_shape).to(getattr(torch, shape.dtype))
+        return Layer(q, *(random.normal(*cache_shape).to(getattr(torch, shape.cache_dtype)) for _ in "kv"))
+
     return Inputs(
         shape=shape,
-        layers=[
-            Layer(random.normal(*q_shape), random.normal(*cache_shape), random.normal(*cache_shape))
-            for _ in range(timing.input_set_count(shape.input_bytes))
-        ],
+        layers=[layer() for _ in range(timing.input_set_count(shape.input_bytes))],
         kv_lens=torch.tensor(shape.kv_lens, dtype=torch.int32, device=device),
         qo_indptr=indptr_of(shape.qo_lens, device),
-        page_table=page_table,
-        page_ids=page_ids,
-        page_indptr=indptr_of(page_counts, device),
+        page_table=torch.nn.utils.rnn.pad_sequence(pages, batch_first=True),
+        page_ids=torch.cat(pages),
+        page_indptr=indptr_of(shape.page_counts, device),
+        run_options=_run_options(shape, random),
+        blocks=_blocks(shape, random),
     )
 
 
-def reference(inputs: Inputs) -> tuple[Tensor, Tensor]:
-    """Rows from each request, its first and last among them, and their fp32 results in the first layer."""
-    shape, (q, k, v) = inputs.shape, inputs.layers[0]
-    keys, values = (inputs.packed(cache).split(shape.kv_lens) for cache in (k, v))
-    rows, results = [], []
-    for start, qo_len, key, value in zip(
-        inputs.qo_indptr[:-1].tolist(), shape.qo_lens, keys, values, strict=True
-    ):
-        count = min(qo_len, CHECKED_ROWS_IN_REQUEST)
-        chosen = torch.arange(count, device=q.device) * (qo_len - 1) // max(count - 1, 1)
-        query = q[start + chosen].float().unflatten(1, (shape.num_kv_heads, -1))
-        scores = torch.einsum("qhgd,khd->hgqk", query, key.float()) / math.sqrt(shape.head_dim)
-        if shape.causal:
-            is_future = torch.arange(len(key), device=q.device) > chosen[:, None] + len(key) - qo_len
-            scores.masked_fill_(is_future, -torch.inf)
-        rows.append(start + chosen)
-        results.append(torch.einsum("hgqk,khd->qhgd", scores.softmax(-1), value.float()).flatten(1, 2))
-    return torch.cat(rows), torch.cat(results)
+def _run_options(shape: Shape, random: RandomTensors) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if shape.dtype != "bfloat16":
+        heads = {"q_scale": shape.num_qo_heads, "k_scale": shape.num_kv_heads, "v_scale": shape.num_kv_heads}
+        options |= {name: 0.75 + random.uniform(count) / 2 for name, count in heads.items()}
+    elif shape.kv_dtype:
+        options |= CACHE_SCALES
+    if shape.sinks:
+        # About the mass of the keys, so that a lost sink fails the check.
+        options["sinks"] = math.log(max(shape.kv_lens)) + random.uniform(shape.num_qo_heads)
+    if shape.tree_mask:
+        # Counted from 1, the ancestors of a node are its leading bits.
+        nodes = range(1, shape.qo_lens[0] + 1)
+        tree = [
+            [any(node >> up == other for up in nodes) or node == other for other in nodes] for node in nodes
+        ]
+        options["mask"] = torch.tensor(tree * len(shape.qo_lens), device=random.device)
+    return options
 
 
-def checker(inputs: Inputs) -> Callable[[Tensor], float]:
-    """A function that gives the error of an output for the first layer."""
-    rows, expected = reference(inputs)
-
-    def error_of(out: Tensor) -> float:
-        out = out.reshape(inputs.layers[0].q.shape)
-        return relative_error(out[rows], expected) if out.isfinite().all() else math.inf
-
-    return error_of
+def _blocks(shape: Shape, random: RandomTensors) -> list[Tensor]:
+    if shape.block is None:
+        return []
+    ranks = [
+        random.uniform(math.ceil(queries / shape.block[0]), math.ceil(keys / shape.block[1])).argsort(-1)
+        for queries, keys in zip(shape.qo_lens, shape.kv_lens, strict=True)
+    ]
+    return [each < shape.block_density * each.shape[1] for each in ranks]
 
 
 def make_attention(shape: Shape, **tuning: int) -> kernrt.Attention:
@@ -168,8 +217,14 @@ def make_attention(shape: Shape, **tuning: int) -> kernrt.Attention:
         num_qo_heads=shape.num_qo_heads,
         num_kv_heads=shape.num_kv_heads,
         head_dim=shape.head_dim,
-        dtype="bfloat16",
+        dtype=shape.dtype,
+        kv_dtype=shape.kv_dtype,
         causal=shape.causal,
+        window_left=shape.window_left,
+        soft_cap=shape.soft_cap,
+        alibi=shape.alibi,
+        rope_theta=shape.rope_theta,
+        batch_invariant=shape.batch_invariant,
         _tuning=tuple(tuning.items()),
     )
 
@@ -182,10 +237,19 @@ def plan_options(inputs: Inputs) -> dict[str, Any]:
         options.update(
             qo_indptr=inputs.qo_indptr, max_tokens=sum(shape.qo_lens), max_qo_len=max(shape.qo_lens)
         )
+    device = inputs.kv_lens.device
+    if shape.prefix_hint:
+        lens = torch.tensor([shape.shared_keys], dtype=torch.int32, device=device)
+        options.update(prefix_indptr=indptr_of([len(shape.kv_lens)], device), prefix_lens=lens)
+    if shape.block:
+        counts = torch.cat([blocks.sum(1) for blocks in inputs.blocks]).tolist()
+        indices = torch.cat([blocks.nonzero()[:, 1] for blocks in inputs.blocks]).int()
+        options.update(block=shape.block, block_indptr=indptr_of(counts, device), block_indices=indices)
     return options
 
 
 def kernrt_calls(attention: kernrt.Attention, inputs: Inputs) -> list[Call]:
     """Plan once, and return each layer's `run`."""
     plan = attention.plan(inputs.kv_lens, **plan_options(inputs))
-    return [partial(plan.run, *layer, inputs.page_table, out=inputs.new_out()) for layer in inputs.layers]
+    run = partial(plan.run, **inputs.run_options)
+    return [partial(run, *layer, inputs.page_table, out=inputs.new_out()) for layer in inputs.layers]

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from benchmarks.attention import Shape, checker, kernrt_calls, make_attention, make_inputs
+from benchmarks.attention import Shape, kernrt_calls, make_attention, make_inputs
 from benchmarks.attention_peers import PEERS
+from benchmarks.attention_reference import checker
 from benchmarks.harness import KERNRT, Result, check_and_time
 
 
@@ -21,10 +22,10 @@ class AttentionCase:
 
     def measure(self, peers: Sequence[str]) -> dict[str, Result]:
         inputs = make_inputs(self.shape)
-        error_of = checker(inputs)
+        check = partial(check_and_time, error_of=checker(inputs), tolerance=self.shape.tolerance)
         attention = make_attention(self.shape, portable=int(self.portable))
-        results = {KERNRT: check_and_time(lambda: kernrt_calls(attention, inputs), error_of)}
+        results = {KERNRT: check(lambda: kernrt_calls(attention, inputs))}
         for name in peers:
             if PEERS[name].has_shape(self.shape):
-                results[name] = check_and_time(partial(PEERS[name].make_calls, inputs), error_of)
+                results[name] = check(partial(PEERS[name].make_calls, inputs))
         return results

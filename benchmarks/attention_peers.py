@@ -40,7 +40,8 @@ def flashinfer_decoder(inputs: Inputs) -> tuple[Any, Call]:
         _workspace(), use_tensor_cores=True, backend="fa2"
     )
     sizes = (*_sizes(inputs.shape), inputs.shape.page_size)
-    return wrapper, partial(wrapper.plan, *_page_lists(inputs), *sizes, q_data_type=torch.bfloat16)
+    dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": inputs.layers[0].k.dtype}
+    return wrapper, partial(wrapper.plan, *_page_lists(inputs), *sizes, **dtypes)
 
 
 def flashinfer_fa2(inputs: Inputs) -> list[Call]:
@@ -48,7 +49,7 @@ def flashinfer_fa2(inputs: Inputs) -> list[Call]:
         return flashinfer_prefill("fa2", inputs)
     wrapper, plan = flashinfer_decoder(inputs)
     plan()
-    return paged_calls(wrapper.run, inputs)
+    return paged_calls(partial(wrapper.run, **inputs.run_options), inputs)
 
 
 def flashinfer_prefill(backend: str, inputs: Inputs) -> list[Call]:
@@ -104,7 +105,8 @@ def flashinfer_xqa(inputs: Inputs) -> list[Call]:
         block_tables=inputs.page_table,
         seq_lens=inputs.kv_lens,
         max_seq_len=max(inputs.shape.kv_lens),
-        bmm1_scale=inputs.shape.head_dim**-0.5,
+        bmm1_scale=inputs.shape.head_dim**-0.5 * inputs.run_options.get("k_scale", 1.0),
+        bmm2_scale=inputs.run_options.get("v_scale", 1.0),
     )
     return paged_calls(run, inputs)
 
@@ -152,9 +154,14 @@ def _is_prompt_and_decodes(shape: Shape) -> bool:
     return shape.qo_lens[0] > 1 and set(shape.qo_lens[1:]) == {1}
 
 
+def _has_bf16_cache(shape: Shape) -> bool:
+    return shape.cache_dtype == "bfloat16"
+
+
 def _is_dense_batch(shape: Shape) -> bool:
     is_uniform = len(set(shape.qo_lens)) == len(set(shape.kv_lens)) == 1
-    return is_uniform and (shape.is_decode or shape.qo_lens == shape.kv_lens or not shape.causal)
+    is_aligned = shape.is_decode or shape.qo_lens == shape.kv_lens or not shape.causal
+    return is_uniform and is_aligned and _has_bf16_cache(shape)
 
 
 class Peer(NamedTuple):
@@ -168,7 +175,7 @@ PEERS = {
     "FlashInfer XQA": Peer(
         flashinfer_xqa, lambda shape: shape.is_decode and shape.page_size in XQA_PAGE_SIZES
     ),
-    "FlashInfer BatchAttention": Peer(flashinfer_batch_attention),
+    "FlashInfer BatchAttention": Peer(flashinfer_batch_attention, _has_bf16_cache),
     "FlashInfer FA3, contiguous": Peer(flashinfer_fa3_contiguous),
     "cuDNN, contiguous": Peer(partial(pytorch_contiguous, "CUDNN_ATTENTION"), _is_dense_batch),
     "PyTorch FA2, contiguous": Peer(partial(pytorch_contiguous, "FLASH_ATTENTION"), _is_dense_batch),

@@ -25,10 +25,11 @@ class Result:
     error: float | None = None
     failure: str | None = None
     traceback: str | None = None
+    tolerance: float = TOLERANCE
 
     @property
     def is_right(self) -> bool:
-        return self.error is not None and self.error <= TOLERANCE
+        return self.error is not None and self.error <= self.tolerance
 
     @staticmethod
     def failed(exception: Exception) -> "Result":
@@ -57,12 +58,14 @@ class Suite:
     peers: Sequence[str]
 
 
-def check_and_time(make_calls: Callable[[], Sequence[Call]], error_of: Callable[[Any], float]) -> Result:
+def check_and_time(
+    make_calls: Callable[[], Sequence[Call]], error_of: Callable[[Any], float], tolerance: float = TOLERANCE
+) -> Result:
     """Check what the first call returns, then time them all. A contender's failure is its result."""
     try:
         calls = make_calls()
         error = error_of(calls[0]())
-        return Result(gpu_time(calls), error)
+        return Result(gpu_time(calls), error, tolerance=tolerance)
     except Exception as exception:
         return Result.failed(exception)
 
@@ -82,6 +85,9 @@ class RandomTensors:
 
     def normal(self, *shape: int, dtype: Any = torch.bfloat16) -> Tensor:
         return torch.randn(shape, dtype=dtype, device=self.device, generator=self.generator)
+
+    def uniform(self, *shape: int) -> Tensor:
+        return torch.rand(shape, device=self.device, generator=self.generator)
 
     def permutation(self, size: int) -> Tensor:
         return torch.randperm(size, dtype=torch.int32, device=self.device, generator=self.generator)

@@ -1,11 +1,12 @@
 """One table of cases in each module."""
 
-from benchmarks.suites import decode, host, mixes, portable, prefill, rows, sampling
+from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling
 
 SUITES = {
     "decode": decode.SUITE,
     "prefill": prefill.SUITE,
     "mixes": mixes.SUITE,
+    "options": options.SUITE,
     "portable": portable.SUITE,
     "rows": rows.SUITE,
     "sampling": sampling.SUITE,

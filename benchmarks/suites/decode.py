@@ -1,6 +1,6 @@
 """Attention with one query a request, or a few. Named by requests, queries, keys, and query / KV heads."""
 
-from benchmarks.attention import Shape, skewed_lengths, uniform
+from benchmarks.attention import E4M3, Shape, skewed_lengths, uniform
 from benchmarks.attention_case import AttentionCase
 from benchmarks.harness import Suite
 
@@ -16,6 +16,7 @@ SHAPES = {
     "decode b64 kv4096 h8/1": uniform(64, 1, 4096, num_qo_heads=8, num_kv_heads=1),
     "decode b32 kv4096 h28/4": uniform(32, 1, 4096, num_qo_heads=28, num_kv_heads=4),
     "verify b32 q4 kv4096": uniform(32, 4, 4096),
+    "decode b64 kv4096 fp8kv": uniform(64, 1, 4096, kv_dtype=E4M3),
 }
 
 SUITE = Suite(

@@ -14,6 +14,7 @@ import torch
 import kernrt
 from benchmarks import attention, timing
 from benchmarks.attention_peers import flashinfer_decoder, flashinfer_fa2, paged_calls
+from benchmarks.attention_reference import checker
 from benchmarks.harness import KERNRT, RandomTensors, Result, Suite, relative_error
 from benchmarks.peers import import_flashinfer
 from benchmarks.suites.rows import normalised
@@ -74,7 +75,7 @@ def cupy_add() -> tuple[Call, float]:
 def decode_run(make_calls: Callable[[attention.Inputs], list[Call]]) -> tuple[Call, float]:
     inputs = attention.make_inputs(RUN_SHAPE)
     call = make_calls(inputs)[0]
-    return call, attention.checker(inputs)(call())
+    return call, checker(inputs)(call())
 
 
 def kernrt_run(inputs: attention.Inputs) -> list[Call]:
@@ -88,14 +89,14 @@ def kernrt_plan(reuses_memory: bool) -> tuple[Call, float]:
     )
     if reuses_memory:
         call = partial(call, out=call())
-    return call, attention.checker(inputs)(call().run(*inputs.layers[0], inputs.page_table))
+    return call, checker(inputs)(call().run(*inputs.layers[0], inputs.page_table))
 
 
 def flashinfer_plan() -> tuple[Call, float]:
     inputs = attention.make_inputs(PLAN_SHAPE)
     wrapper, call = flashinfer_decoder(inputs)
     call()
-    return call, attention.checker(inputs)(paged_calls(wrapper.run, inputs)[0]())
+    return call, checker(inputs)(paged_calls(wrapper.run, inputs)[0]())
 
 
 class PlanOnGpu:
