@@ -97,7 +97,7 @@ def error_bounds(q, k, v, arithmetic, *, v_scale=1.0, **options):
         moved = p * np.expm1(errors)
         growth = growth + moved.sum(-1)
         out_bound += head_products(moved, np.abs(v)) * np.exp(growth)[..., None]
-    out_bound += (growth * np.exp(growth))[..., None] * out
+    out_bound += (growth * np.exp(growth.clip(max=80)))[..., None] * out
 
     if arithmetic.on_gpu:
         rounding, underflow = arithmetic.weight_errors

@@ -1,4 +1,4 @@
-"""Attention's planner, which is the same code on the CPU and the GPU."""
+"""Attention's planner and index arithmetic, which are the same code on the CPU and the GPU."""
 
 import os
 
@@ -30,3 +30,8 @@ def test_workspace_and_scratch_suffice_on_every_gpu(tmp_path):
 
 def test_divisor(tmp_path):
     native_programs.run(native_programs.build("divisor_test", tmp_path))
+
+
+def test_masks_are_read_within_their_rows(tmp_path):
+    program = native_programs.build("mask_test", tmp_path, flags=SANITIZERS)
+    native_programs.run(program, ASAN_OPTIONS=ASAN_OPTIONS)

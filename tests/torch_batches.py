@@ -28,14 +28,17 @@ def reference(q, k, v, first, end, arithmetic, sm_scale):
 
     error = ((dim**0.5 + 8) * scale * terms.amax(-1, keepdim=True) + keys**0.5 + 8) * FP32_STEP
     out_bound, lse_bound = 2 * error * magnitude, error + 2 * FP32_STEP * finite_lse.abs()
+    rounding, underflow = arithmetic.weight_errors
     if arithmetic.fp8_products:
         steps = (q.sign() @ k.sign()).abs() / 2 + 3 * dim**0.5 + dim / 32
         moved = p * (scale * FP8_SUM_STEP * (terms + (q @ k).abs()) / 2 * steps).expm1()
         growth = moved.sum(-1, keepdim=True)
         out_bound += (moved @ v.abs() + growth * out.abs()) * growth.exp()
-        out_bound += FP8_SUM_KEYS * FP8_SUM_STEP * magnitude
+        lost = rounding * (6 * (p * p).sum(-1, keepdim=True).sqrt()).clamp(max=1)
+        lost += underflow * p.amax(-1, keepdim=True) * keys
+        out_bound += lost * out.abs() + FP8_SUM_KEYS * FP8_SUM_STEP * magnitude
         lse_bound += growth
-    rounding, underflow = arithmetic.weight_errors
+
     out_bound += rounding * torch.minimum(magnitude, 6 * ((p * p) @ (v * v)).sqrt())
     out_bound += underflow * p.amax(-1, keepdim=True) * v.abs().sum(1, keepdim=True)
     for rounded in [magnitude] * arithmetic.merges_levels + [out.abs()]:

@@ -60,28 +60,13 @@ __device__ __forceinline__ uint32_t bits_from(int bit) { return __funnelshift_lc
 __device__ __forceinline__ uint32_t keys_hidden_by_mask(const RunParams& params, const TokenView& view,
                                                         int token, int first_key, int count) {
   const Mask& mask = params.mask;
-  const int origin = view.kv_len - mask.width, column = first_key - origin;
-  const uint8_t* row = mask.data + token * mask.row_stride;
+  const int origin = view.kv_len - mask.width;
+  if (!params.shape.sparse) return mask.hidden_bits(token, first_key - origin, count);
   uint32_t hidden = 0;
-  if (params.shape.sparse) {
 #pragma unroll 1
-    for (int at = 0; at < count; ++at)
-      hidden |= uint32_t{mask.hides(token, params.position_of(first_key + at, view.first_block) - origin)}
-                << at;
-  } else if (mask.packed) {
-#pragma unroll 1
-    for (int at = column < 0 ? -column : -(column % 8); at < count; at += 8) {
-      const uint32_t bits = row[(column + at) >> 3] ^ 0xff;
-      hidden |= at < 0 ? bits >> -at : bits << at;
-    }
-  } else {
-#pragma unroll 1
-    for (int first = greater(0, -column); first < count; first += 4) {
-      const uint8_t* flags = row + column + first;
-#pragma unroll
-      for (int i = 0; i < 4; ++i) hidden |= (first + i < count && flags[i] == 0 ? 1u << i : 0) << first;
-    }
-  }
+  for (int at = 0; at < count; ++at)
+    hidden |= uint32_t{mask.hides(token, params.position_of(first_key + at, view.first_block) - origin)}
+              << at;
   return hidden;
 }
 

@@ -27,6 +27,31 @@ struct Mask {
     const uint32_t byte = data[token * row_stride + (packed ? column >> 3 : column)];
     return (packed ? byte >> (column & 7) & 1 : byte) == 0;
   }
+
+  // Bit i is hides(token, column + i), for i below `count`, at most 32. It reads nothing for other columns.
+  KERNRT_HD uint32_t hidden_bits(int32_t token, int32_t column, int32_t count) const {
+    const uint8_t* row = data + token * row_stride;
+    uint32_t hidden = 0;
+    if (count == 0) return hidden;
+    if (packed) {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+      for (int at = column < 0 ? -column : -(column % 8); at < count; at += 8) {
+        const uint32_t bits = row[(column + at) >> 3] ^ 0xff;
+        hidden |= at < 0 ? bits >> -at : bits << at;
+      }
+      return hidden;
+    }
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int first = greater(0, -column); first < count; first += 4) {
+      const uint8_t* flags = row + (column + first);
+      for (int i = 0; i < 4; ++i) hidden |= (first + i < count && flags[i] == 0 ? 1u << i : 0) << first;
+    }
+    return hidden;
+  }
 };
 
 // Angles are fractions of a turn in fixed point, where whole turns drop out exactly at any position.

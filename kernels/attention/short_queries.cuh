@@ -99,7 +99,8 @@ class Loader {
     const KeyPlace place = lookup_.checked(params_.table);
     const bool has_keys = key_ + role_.first_key < key_end_;
     key_ += params_.config.short_step;
-    look_up();  // before the copies, since loads return in order
+    look_up();     // before the copies, since loads return in order
+    __syncwarp();  // which holds the assembler to that
     if (has_keys) {
       const CachePolicy policy = CachePolicy::streaming();
       Head::KeyTile::template gather<kKeys>(stage_address, 0, key_row(params_, place, role_.head),

@@ -8,7 +8,7 @@ from typing import Any
 from kernrt._declarations import DECLARATIONS
 from kernrt._library import native
 from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_bound, host_integer, is_array, shape_of
-from kernrt._plan import NO_BOUND, Capacity, Identity, Plan, all_scales, output_for
+from kernrt._plan import NO_BOUND, Plan, all_scales, output_for
 
 _PLAN_UPDATE = OPS["plan_update"]
 _ATTENTION = OPS["attention"]
@@ -17,6 +17,8 @@ _DEFAULTS = {option.name: option.default for option in DECLARATIONS["attention_c
 # The library checks these too, but only once the workspace has been allocated.
 _MAX_ROWS = 1 << 30  # tokens times query heads
 _MAX_PREFIX_LEVELS = 64
+# The capacity for prefixes and blocks, of a plan that has neither.
+_PLAIN = (0,) * 6
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +64,7 @@ class Attention:
     # Overrides of the kernels' own choices, for tests and sweeps.
     _tuning: tuple[tuple[str, int], ...] = field(default=(), repr=False)
     _config: str = field(init=False, repr=False, compare=False)
+    _out_dtype: str | None = field(init=False, repr=False, compare=False)
     _workspace_terms: tuple[int, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -87,6 +90,7 @@ class Attention:
         )
         terms = native.call_for_text("kernrt.attention_workspace_terms", config or "dtype=bfloat16")
         object.__setattr__(self, "_config", config)
+        object.__setattr__(self, "_out_dtype", self.out_dtype or _wide(self.dtype))
         object.__setattr__(self, "_workspace_terms", tuple(map(int, terms.split())))
 
     def _sizes(self) -> dict[str, int | None]:
@@ -151,24 +155,33 @@ class Attention:
             out: a plan of this configuration to overwrite, for its batch size or a smaller one. Its bounds
                 stay in force.
         """
-        bounds = (
-            None if max_tokens is None else host_bound("plan", "max_tokens", max_tokens),
-            None if max_qo_len is None else host_bound("plan", "max_qo_len", max_qo_len),
-            None if max_kv_len is None else host_bound("plan", "max_kv_len", max_kv_len),
-        )
+        if max_tokens is not None:
+            max_tokens = host_bound("plan", "max_tokens", max_tokens)
+        if max_qo_len is not None:
+            max_qo_len = host_bound("plan", "max_qo_len", max_qo_len)
+        if max_kv_len is not None:
+            max_kv_len = host_bound("plan", "max_kv_len", max_kv_len)
         if out is None:
-            capacity = Capacity(
-                *self._request_capacity(kv_lens, qo_indptr is not None, *bounds),
-                *_prefix_capacity(prefix_lens),
-                *_block_capacity(block, block_indptr, block_indices),
+            capacity = self._request_capacity(
+                kv_lens, qo_indptr is not None, max_tokens, max_qo_len, max_kv_len
             )
-            identity = Identity(self._config, self.out_dtype or _wide(self.dtype), capacity)
-            workspace = Fresh((self._workspace_bytes(capacity),), "uint8")
+            fixed, per_request, per_token = self._workspace_terms
+            size = fixed + per_request * capacity[0] + per_token * capacity[1]
+            if prefix_lens is None and block is None and block_indptr is None and block_indices is None:
+                capacity += _PLAIN
+            else:
+                levels, groups = _prefix_capacity(prefix_lens)
+                queries, keys, block_rows, blocks = _block_capacity(block, block_indptr, block_indices)
+                capacity += (levels, groups, queries, keys, block_rows, blocks)
+                # As Layout::bytes has it, in arithmetic that a tracer can follow.
+                size = (levels + 1) * (size + per_request * (groups + block_rows)) + 4 * blocks
+            identity, workspace = (self._config, self._out_dtype, capacity), Fresh((size,), "uint8")
         else:
-            self._check_reuse(out, bounds, block)
+            self._check_reuse(out, max_tokens, max_qo_len, max_kv_len, block)
             identity, workspace = out._identity, out._workspace
+            capacity = identity[2]
         (planned,) = call(
-            _PLAN_UPDATE, kv_lens, qo_indptr, workspace, self._config, *identity.capacity,
+            _PLAN_UPDATE, kv_lens, qo_indptr, workspace, self._config, *capacity,
             prefix_indptr, prefix_lens, block_indptr, block_indices,
         )  # fmt: skip
         return out if out is not None and planned is workspace else Plan(planned, identity)
@@ -180,7 +193,7 @@ class Attention:
         max_tokens: int | None,
         max_qo_len: int | None,
         max_kv_len: int | None,
-    ) -> tuple[int, int, int, int]:
+    ) -> tuple[int, ...]:
         shape = getattr(kv_lens, "shape", None)
         batch_size = shape[0] if shape else 0
         if max_tokens is None:
@@ -193,27 +206,25 @@ class Attention:
             max_qo_len = NO_BOUND if ragged else 1
         return batch_size, max_tokens, max_qo_len, NO_BOUND if max_kv_len is None else max_kv_len
 
-    def _workspace_bytes(self, capacity: Capacity) -> int:
-        """As Layout::bytes has it, in arithmetic that a tracer can follow."""
-        fixed, per_request, per_token = self._workspace_terms
-        batch_size, max_tokens, _, _, levels, groups, _, _, block_rows, blocks = capacity
-        part = fixed + per_request * (batch_size + groups + block_rows) + per_token * max_tokens
-        return (levels + 1) * part + 4 * blocks
-
-    def _check_reuse(self, out: Plan, bounds: tuple[int | None, ...], block: Any) -> None:
+    def _check_reuse(
+        self, out: Plan, max_tokens: int | None, max_qo_len: int | None, max_kv_len: int | None, block: Any
+    ) -> None:
         if not isinstance(out, Plan):
             raise TypeError(f"plan: out has type {type(out).__name__}, expected a Plan")
-        config, _, capacity = out._identity
+        config, _, (_, tokens, qo_len, kv_len, _, _, block_queries, block_keys, _, _) = out._identity
         if config != self._config:
             raise ValueError(f"plan: out was made for {config}, expected {self._config}")
-        for at, bound in enumerate(bounds, 1):
-            if bound is not None and capacity[at] != NO_BOUND and bound > capacity[at]:
+        for name, bound, held in (
+            ("max_tokens", max_tokens, tokens),
+            ("max_qo_len", max_qo_len, qo_len),
+            ("max_kv_len", max_kv_len, kv_len),
+        ):
+            if bound is not None and held != NO_BOUND and bound > held:
                 raise ValueError(
-                    f"plan: {Capacity._fields[at]} is {bound}, "
-                    f"expected at most the {capacity[at]} that out was made for"
+                    f"plan: {name} is {bound}, expected at most the {held} that out was made for"
                 )
-        if block is not None and _block_shape("plan", block) != (capacity.block_queries, capacity.block_keys):
-            held = (capacity.block_queries, capacity.block_keys) if capacity.block_keys else None
+        if block is not None and _block_shape("plan", block) != (block_queries, block_keys):
+            held = (block_queries, block_keys) if block_keys else None
             raise ValueError(f"plan: block is {block}, expected the {held} that out was made for")
 
 

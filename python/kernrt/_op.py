@@ -60,7 +60,7 @@ def host_integer(op: str, argument: str, value: Any) -> Any:
 
 def host_bound(op: str, argument: str, value: Any) -> Any:
     """The same, for one that cannot be negative."""
-    bound = host_integer(op, argument, value)
+    bound = value if isinstance(value, int) else host_integer(op, argument, value)
     if bound < 0:
         raise ValueError(f"{op}: {argument} is {bound}, expected 0 or more")
     return bound

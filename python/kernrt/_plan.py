@@ -1,6 +1,6 @@
 """A planned step of attention, and running one layer on it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from kernrt._op import OPS, Array, Fresh, Handle, call, host_bound, scale_arguments, shape_of
 
@@ -10,34 +10,14 @@ NO_BOUND = -1
 _NO_SCALES = (1.0, None) * 3
 
 
-class Capacity(NamedTuple):
-    """The bounds that a plan was made for, in the order that the native calls take them."""
-
-    batch_size: int
-    max_tokens: int
-    max_qo_len: int
-    max_kv_len: int
-    prefix_levels: int
-    max_prefix_groups: int
-    block_queries: int
-    block_keys: int
-    max_block_rows: int
-    max_blocks: int
-
-
-class Identity(NamedTuple):
-    """What makes a workspace a plan."""
-
-    config: str
-    out_dtype: str | None  # None for that of q
-    capacity: Capacity
-
-
 class Plan(Handle):
     """The schedule of one step, for every layer to run. `Attention.plan` makes it.
 
     It keeps nothing about the lengths on the host. In JAX it is a pytree with one leaf.
     """
+
+    # Its identity is the configuration, the output's dtype or None for that of q, and the fields of
+    # KernrtPlanCapacity. Plain tuples, since named ones would add a tenth to the time of `plan`.
 
     def run(
         self,
