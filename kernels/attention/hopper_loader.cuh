@@ -156,9 +156,12 @@ class HopperLoader {
   // Those whose Q this warp loads.
   template <class Body>
   __device__ __forceinline__ void for_each_consumer(Body body) {
-    if constexpr (kWarps == kConsumers) return body(warp_);
+    if constexpr (kWarps == kConsumers) {
+      body(warp_);
+    } else {
 #pragma unroll 1
-    for (int consumer = 0; consumer < kConsumers; ++consumer) body(consumer);
+      for (int consumer = 0; consumer < kConsumers; ++consumer) body(consumer);
+    }
   }
 
   __device__ WorkItem& kept_item(int consumer) const {

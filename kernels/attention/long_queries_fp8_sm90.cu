@@ -16,14 +16,15 @@ namespace {
 
 using namespace hopper;
 
-constexpr float kTopByte = 0x7e, kTopWeight = 448;
+[[maybe_unused]] constexpr float kTopByte = 0x7e, kTopWeight = 448;
 // A block counts as no lower than this under the highest, which keeps the sums in range.
-constexpr float kMaxDrop = 40 * kLevelsInOctave;
+[[maybe_unused]] constexpr float kMaxDrop = 40 * kLevelsInOctave;
 // Beyond this many levels to a score, the rounding of a level could exceed a byte's range.
-constexpr float kMaxFusedScale = 14;
+[[maybe_unused]] constexpr float kMaxFusedScale = 14;
 
 // Rounded and clamped to 0..255, with NaN as 0. `first` goes to the lowest byte.
-__device__ __forceinline__ uint32_t pack_bytes(float first, float second, float third, float fourth) {
+[[maybe_unused]] __device__ __forceinline__ uint32_t pack_bytes(float first, float second, float third,
+                                                                float fourth) {
   uint32_t word;
   asm("{.reg .s32 a, b, c, d, high;\n"
       "cvt.rni.s32.f32 a, %1; cvt.rni.s32.f32 b, %2; cvt.rni.s32.f32 c, %3; cvt.rni.s32.f32 d, %4;\n"
@@ -35,7 +36,7 @@ __device__ __forceinline__ uint32_t pack_bytes(float first, float second, float 
 }
 
 // The bytes lose a NaN, so it must reach the row through its maximum.
-__device__ __forceinline__ float max_or_nan(float a, float b) {
+[[maybe_unused]] __device__ __forceinline__ float max_or_nan(float a, float b) {
   float result;
   asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
   return result;
