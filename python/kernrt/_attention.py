@@ -69,13 +69,13 @@ class Attention:
 
     def __post_init__(self) -> None:
         # Equal configurations get equal fields, so that they share plans and compiled code.
-        for name, value in (self._sizes() | self._dtypes()).items():
+        fields = self._sizes() | self._dtypes()
+        for name, value in fields.items():
             object.__setattr__(self, name, value)
         if self.layout not in ("NHD", "HND"):
             raise ValueError(f"Attention: layout is {self.layout!r}, expected 'NHD' or 'HND'")
         options = {
-            **self._sizes(),
-            **self._dtypes(),
+            **fields,
             **{name: self._flag(name) for name in ("causal", "alibi", "batch_invariant")},
             **{name: _number("Attention", name, getattr(self, name)) for name in ("soft_cap", "rope_scale")},
             **{
@@ -239,10 +239,13 @@ def _prefix_capacity(prefix_lens: Array | None) -> tuple[int, int]:
 
 
 def _block_capacity(block: Any, indptr: Array | None, indices: Array | None) -> tuple[int, int, int, int]:
-    if block is None and indptr is None and indices is None:
-        return 0, 0, 0, 0
     ends, blocks = (shape_of(indptr) or (0,))[0], (shape_of(indices) or (0,))[0]
-    return (*_block_shape("plan", block), ends - 1 if ends > 0 else 0, blocks)
+    return (*_pattern_block("plan", block, indptr, indices), ends - 1 if ends > 0 else 0, blocks)
+
+
+def _pattern_block(op: str, block: Any, indptr: Array | None, indices: Array | None) -> tuple[int, int]:
+    """The native calls take (0, 0) for no pattern."""
+    return (0, 0) if block is None and indptr is None and indices is None else _block_shape(op, block)
 
 
 def _block_shape(op: str, block: Any) -> tuple[int, int]:
@@ -320,13 +323,12 @@ def attention(
         out = output_for(q, v, wanted or _wide(str(getattr(q, "dtype", ""))))
     elif wanted and is_array(out) and dtype_name("attention", "out", out.dtype) != wanted:
         raise TypeError(f"attention: out has dtype {out.dtype}, expected out_dtype = {wanted}")
-    is_dense = block is None and block_indptr is None and block_indices is None
     out, lse = call(
         _ATTENTION, q, k, v, out, lse, mask,
         NO_BOUND if mask_width is None else host_bound("attention", "mask_width", mask_width),
         sinks, alibi_slopes, *all_scales(q_scale, k_scale, v_scale), causal, window_left, soft_cap, alibi,
         _positive("attention", "rope_theta", rope_theta), rope_scale,
         _positive("attention", "sm_scale", sm_scale), layout, batch_invariant,
-        *((0, 0) if is_dense else _block_shape("attention", block)), block_indptr, block_indices,
+        *_pattern_block("attention", block, block_indptr, block_indices), block_indptr, block_indices,
     )  # fmt: skip
     return out if lse is None else (out, lse)
