@@ -16,8 +16,9 @@ FP32_STEP = 2.0**-23
 # Half of fp16's least number, the cost of rounding below its normal range.
 UNDERFLOW = {"float32": 0.0, "float16": 2.0**-25, "bfloat16": 2.0**-126}
 # Hopper's FP8 kernel: the error of a weight, its underflow relative to the row's greatest, the step of the
-# tensor cores' sums relative to their largest partial sum, and the keys in such a sum. A weight's byte is its
-# rounded logarithm: half a step of 2^(1/8), and the 3.9% by which a mantissa strays from a power.
+# tensor cores' sums relative to their largest partial sum, and the keys that they are held to: half
+# of those in such a sum. A weight's byte is its rounded logarithm: half a step of 2^(1/8), and the 3.9% by
+# which a mantissa strays from a power.
 E4M3_ROUNDING, E4M3_UNDERFLOW, FP8_SUM_STEP, FP8_SUM_KEYS = 0.08, 2.0**-15.5, 2.0**-13, 128
 
 

@@ -174,3 +174,29 @@ def test_with_and_without_a_plan(backend, tokens):
 @pytest.mark.sanitizer
 def test_invariance_in_a_small_batch(kernels):
     Prompt(kernels, 2100, 12, head_dim=64).check().assert_repeated([(0, 9), (9, 11), (11, 12)], [(0, 1)])
+
+
+@each_kernel
+@pytest.mark.parametrize("name", OPTIONS)
+def test_tokens_around_the_edges_of_segments(kernels, rng, name):
+    """On a GPU a whole tile folds its segments itself, and a cut one leaves that to the merge."""
+    # A multiple of most kernels' segments, and beyond the first of all.
+    edge = 6144 if OPTIONS[name].get("head_dim", 128) < 256 else 5120
+    prompt = Prompt(kernels, edge + 10, 40, **OPTIONS[name]).check()
+    for planning in ({"ctas": 1}, {"ctas": 3}, {"promises": True}):
+        prompt.assert_repeated([(0, 29), (29, 31), (31, 40)], planning=planning)
+        prompt.assert_repeated(decodes(29, 30, 39), others(rng, 3), planning=planning)
+
+
+@each_gpu_kernel
+def test_tiles_that_find_no_room_to_be_cut(kernels):
+    prompt = Prompt(kernels, 120_000, 160, head_dim=64)
+    prompt.assert_repeated([(0, 160)] * 2)
+    prompt.assert_repeated(decodes(0, 159))
+
+
+@each_gpu_kernel
+@pytest.mark.sanitizer
+def test_segments_in_a_small_batch(kernels):
+    prompt = Prompt(kernels, 4200, 6).check()
+    prompt.assert_repeated([(0, 5), (5, 6)], planning={"ctas": 1})

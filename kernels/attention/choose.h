@@ -37,7 +37,8 @@ struct Config {
   bool hopper;        // which kernel runs the long list
   bool fp8_products;  // it multiplies in FP8, unless the run has a mask
   int32_t long_step, long_workers;
-  bool splits_long;  // not where all requests are too short to repay a merge
+  bool splits_long;      // not where all requests are too short to repay a merge
+  int32_t segment_keys;  // for batch invariance on a GPU, and else 0. See segments.h
   Overlap overlap;
 };
 
@@ -155,9 +156,17 @@ inline void use_hopper_kernel(const Shape& shape, const Gpu& gpu, const Override
       .short_ctas_per_sm = 2};
 }
 
+// Longer segments would leave a lone decode fewer SMs, and shorter ones would cost prefill more folds.
+inline void use_segments(const Shape& shape, int32_t step, Config& config) {
+  constexpr int32_t kSegmentSteps = 16;
+  config.segment_keys = kSegmentSteps * step;
+  config.splits_long = shape.max_keys_read() > config.segment_keys;
+}
+
 inline Config choose(const Shape& shape, const Gpu& gpu, const Overrides& overrides = {}) {
   Config config = choose_for_sms(shape, gpu.sm_count, gpu.shared_bytes_per_sm, overrides);
   if (gpu.arch == 90 && !overrides.portable) use_hopper_kernel(shape, gpu, overrides, config);
+  if (shape.invariant) use_segments(shape, config.long_step, config);
   config.cluster = choose_cluster(shape, config, gpu, overrides.cluster);
   if (config.cluster > 0) config.short_workers = shape.batch * config.cluster;
   return config;
@@ -172,7 +181,9 @@ inline Config choose_for_cpu(const Shape& shape, Overrides overrides = {}) {
 // The configuration that needs the most scratch.
 inline Config choose_largest(const Shape& shape, Overrides overrides = {}) {
   overrides.ctas = 0;
-  return choose_for_sms(shape, kMaxCtas, INT32_MAX, overrides);
+  Config config = choose_for_sms(shape, kMaxCtas, INT32_MAX, overrides);
+  if (shape.invariant) use_segments(shape, lesser(config.long_step, hopper_keys(shape.tile_dim())), config);
+  return config;
 }
 
 }  // namespace kernrt::attention

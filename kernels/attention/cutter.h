@@ -48,6 +48,8 @@ struct Cutter {
   // The taker that gets a tile's first piece.
   KERNRT_HD int32_t first_taker(int32_t position) const { return cuts.taker_at(first_point(position)); }
 
+  KERNRT_HD int32_t last_taker(int32_t position) const { return cuts.taker_at(last_point(position)); }
+
   // The tile that a taker begins in, or kNone if it gets nothing.
   KERNRT_HD int32_t first_position(int32_t taker) const {
     const int64_t start = cuts.start(taker);
@@ -62,15 +64,11 @@ struct Cutter {
 
   // Narrows `item`, a whole tile of `rows` rows, to a taker's piece. Returns the taker's merge job, if any.
   KERNRT_HD MergeJob cut(WorkItem& item, int32_t rows, int32_t position, int32_t taker) const {
-    const int32_t first = first_taker(position), last = cuts.taker_at(last_point(position));
-    // Later takers get earlier keys. A taker that goes from one tile to the next then starts on a first key
-    // and ends on a last one, in step with the takers of other tiles of the same K and V, which L2 serves.
-    auto key_at = [&, origin = item.key_begin](int32_t at) {
-      return origin +
-             static_cast<int32_t>(first_step(position) + spans[position].steps - cuts.start(at)) * step;
-    };
-    if (taker != first) item.key_end = key_at(taker);
-    if (taker != last) item.key_begin = key_at(taker + 1);
+    const int32_t first = first_taker(position), last = last_taker(position);
+
+    const int32_t origin = item.key_begin;
+    if (taker != first) item.key_end = origin + keys_left_at(position, taker);
+    if (taker != last) item.key_begin = origin + keys_left_at(position, taker + 1);
     // Slots first + first to first + last are free: the next tile that is cut begins at taker `last` or
     // later.
     item.slot = first == last ? kNone : first + taker;
@@ -83,6 +81,13 @@ struct Cutter {
             .slots = last - first + 1,
             .share = taker - first - 1,
             .shares = last - first};
+  }
+
+  // For this taker and those after it. Later takers get earlier keys. One that goes from a tile to the next
+  // then starts on a first key and ends on a last one, in step with the takers of other tiles of the same K
+  // and V, which L2 serves.
+  KERNRT_HD int32_t keys_left_at(int32_t position, int32_t taker) const {
+    return static_cast<int32_t>(first_step(position) + spans[position].steps - cuts.start(taker)) * step;
   }
 
   KERNRT_HD int64_t first_step(int32_t position) const {

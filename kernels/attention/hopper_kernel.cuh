@@ -1,8 +1,6 @@
 // What the Hopper kernels share. One CTA for each SM follows a worker's chain of items.
 //
-// Warpgroup 0 loads (hopper_loader.cuh). Warpgroups 1 and 2 consume, and each owns 64 rows. In one step a
-// consumer starts Q K^T for a block and P V for the block before, and then makes the first one's weights. The
-// steps run on across the end of an item: its last P V goes with the next item's first Q K^T. docs/kernels.md
+// Warpgroup 0 loads (hopper_loader.cuh). Warpgroups 1 and 2 consume, and each owns 64 rows. docs/kernels.md
 // derives the design.
 #pragma once
 
@@ -93,9 +91,10 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
   auto& storage = *reinterpret_cast<Storage*>(shared);
   const int warp = warp_id(), consumer_warps = Storage::consumers(params) * kConsumerWarps / 2;
   if (threadIdx.x == 0) {
-    for (auto& ring : storage.q_rings) ring.init(1, kConsumerWarps / 2);
-    storage.k_ring.init(kLoaderWarps + Storage::kTransposerWarps, consumer_warps);
+    for (auto& ring : storage.q_rings) ring.init(Head::kFp8 ? kWarpSize : 1, kConsumerWarps / 2);
+    storage.k_ring.init(kLoaderWarps, consumer_warps);
     storage.v_ring.init(kLoaderWarps, Head::kFp8 ? Storage::kTransposerWarps : consumer_warps);
+    if constexpr (Head::kFp8) storage.transposed_ring.init(Storage::kTransposerWarps, consumer_warps);
 
     hopper::fence_for_wgmma();
     if (maps.has_q) cute::prefetch_tma_descriptor(&maps.q);

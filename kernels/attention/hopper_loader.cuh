@@ -21,9 +21,15 @@ class HopperLoader {
       : params_(params), maps_(maps), storage_(storage), warp_(warp) {}
 
   __device__ void run(int index) {
+    int segments_done = 0;
     for (item_turn_ = 0; index != kNone; ++item_turn_) {
       WorkItem item = params_.schedule.long_items[index];
       finder_ = Finder(params_, item);
+      if (kChangesBlocks && params_.shape.invariant) {
+        keeps_queries_ = segments_done > 0;
+        narrow_to_segment(item, index, segments_done, params_.group.value(), params_.config.segment_keys);
+        segments_done = uniform(item.next == index ? segments_done + 1 : 0);
+      }
       index = uniform(item.next);
       head_ = uniform(item.head);
       key_ = uniform(item.key_begin);
@@ -38,11 +44,6 @@ class HopperLoader {
         if (maps_.box_rows > 0 && key_ >= first_key_) copy_blocks();
         if (key_ < key_end_) gather_blocks();
       } while (key_ < key_end_);
-    }
-
-    if constexpr (Head::kFp8 && kIsKeys) {  // for the stage that has only the last V
-      ring().wait_drained(turn_);
-      ring().mark_filled(turn_);
     }
     commit_copies();
     wait_for_copies<0>();
@@ -187,14 +188,22 @@ class HopperLoader {
   __device__ void load_queries(int consumer) {
     const auto turn = Storage::QTurn::after(item_turn_);
     auto& ring = storage_.q_rings[consumer];
+    if constexpr (Storage::kQStages == 1 && !Storage::kQueriesInRegisters) note_rows(consumer);
+    ring.wait_drained(turn);
+    if (!kChangesBlocks || !keeps_queries_) copy_queries(consumer);
+    if constexpr (Storage::kQStages > 1 || Storage::kQueriesInRegisters) note_rows(consumer);
+    Head::kFp8 ? ring.mark_filled_by_lanes(turn) : ring.mark_filled(turn);
+  }
+
+  __device__ void copy_queries(int consumer) {
+    const auto turn = Storage::QTurn::after(item_turn_);
+    auto& ring = storage_.q_rings[consumer];
     const WorkItem& item = kept_item(consumer);
     const int first_row = consumer * kConsumerRows;
     const auto first = params_.query_of(item.request.q_begin, head_, item.row_begin + first_row);
     const auto last =
         params_.query_of(item.request.q_begin, head_, item.row_begin + first_row + kConsumerRows - 1);
     const bool boxed = maps_.has_q && params_.holds(item.request, last);
-    if constexpr (Storage::kQStages == 1 && !Storage::kQueriesInRegisters) note_rows(consumer);
-    ring.wait_drained(turn);
     if (boxed) {
       if (lane_id_afresh() == 0)
         hopper::copy_box(storage_.q[consumer][turn.stage()], maps_.q, {0, first.head, first.token, 0, 0},
@@ -208,8 +217,6 @@ class HopperLoader {
       }
       hopper::hold_for_copies(ring.filled[turn.stage()]);
     }
-    if constexpr (Storage::kQStages > 1 || Storage::kQueriesInRegisters) note_rows(consumer);
-    ring.mark_filled(turn);
   }
 
   // The consumers have no time to spare, and this warp has.
@@ -244,6 +251,7 @@ class HopperLoader {
   Finder finder_;
   int head_, key_, key_end_, first_key_, kv_len_;
   bool wants_queries_;
+  bool keeps_queries_ = false;  // from the segment before
 };
 
 }  // namespace kernrt::attention

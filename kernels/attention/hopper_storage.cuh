@@ -14,7 +14,7 @@ using Line = Tile<64>;
 inline constexpr int kQueryLineBytes = kConsumerRows * Line::kRowBytes;
 
 template <class Head>
-inline constexpr int kHopperStages = Head::kDim > 128                 ? 2
+inline constexpr int kHopperStages = Head::kDim > 128                 ? (Head::kFp8 ? 3 : 2)
                                      : Head::kDim == 64 || Head::kFp8 ? 4
                                                                       : 3;
 
@@ -24,7 +24,7 @@ inline constexpr int kHopperItemSlots = 4;
 // A level is an exponent of 2, in the steps of an e4m3 byte.
 inline constexpr float kLevelsInOctave = 8;
 
-// Of the greatest scores in a lane's two rows: in the last block, and in any.
+// Of the greatest scores in a lane's two rows: in the last step, and in any.
 struct alignas(16) Levels {
   float last[2], highest[2];
 };
@@ -39,7 +39,11 @@ struct Fp8Parts<Head> {
   using TransposedTile = Tile<kFp8Keys / 2>;
   static constexpr int kTransposedRows = Head::kDimV + 8;  // the last are ones
 
-  alignas(1024) char transposed[kHopperStages<Head>][kTransposedRows * TransposedTile::kRowBytes];
+  static constexpr int kTransposedStages = kHopperStages<Head>;
+  using TransposedTurn = hopper::Turn<kTransposedStages>;
+
+  alignas(1024) char transposed[kTransposedStages][kTransposedRows * TransposedTile::kRowBytes];
+  hopper::Ring<kTransposedStages> transposed_ring;
   float2 row_scales[kHopperItemSlots][kConsumerWarps][8];  // they arrive with Q
   // Each lane's own, for which its registers have no room.
   Levels levels[kConsumerWarps][kWarpSize];
@@ -48,7 +52,7 @@ struct Fp8Parts<Head> {
   // The whole CTA calls it.
   __device__ void fill_ones() {
     constexpr int kWords = 8 * TransposedTile::kRowBytes / 4;
-    for (int at = threadIdx.x; at < kHopperStages<Head> * kWords; at += blockDim.x)
+    for (int at = threadIdx.x; at < kTransposedStages * kWords; at += blockDim.x)
       reinterpret_cast<uint32_t*>(transposed[at / kWords] +
                                   Head::kDimV * TransposedTile::kRowBytes)[at % kWords] = 0x38383838;
     hopper::fence_for_wgmma();
@@ -65,15 +69,15 @@ struct HopperStorage : Fp8Parts<Head_> {
   static constexpr int kLoaderWarps = Head::kFp8 ? 1 : 2,
                        kTransposerWarps = kProducerWarps - 2 * kLoaderWarps;
   static constexpr int kStages = kHopperStages<Head>;
-  // Then the next item's Q arrives during this one.
-  static constexpr bool kQueriesInRegisters = Head::kDim <= 128 && !Head::kFp8;
+  // Then the next item's Q arrives during this one. The options need those registers too.
+  static constexpr bool kQueriesInRegisters = Head::kDim <= (Head::kGeneral ? 64 : 128) && !Head::kFp8;
   static constexpr int kQBytes = kConsumerRows * Head::KeyTile::kRowBytes;
   static constexpr int kKBytes = kKeys * Head::KeyTile::kRowBytes,
                        kVBytes = kKeys * Head::ValueTile::kRowBytes;
   static constexpr int kItemSlots = kHopperItemSlots;
 
   static constexpr int kQStages = Head::kFp8 && Head::kDim <= 128 ? 2 : 1,
-                       kVStages = Head::kFp8 ? 3 : kStages;
+                       kVStages = Head::kFp8 ? kStages - 1 : kStages;
 
   using QTurn = hopper::Turn<kQStages>;
   using KTurn = hopper::Turn<kStages>;
@@ -89,6 +93,7 @@ struct HopperStorage : Fp8Parts<Head_> {
   KeyRange unmasked[kItemSlots][kConsumerWarps];  // as do these
   // Of the item that has ended. Here, to spare the next item's first step their registers.
   float2 factors[kConsumerWarps][8];
+  RowTotal segment_totals[kConsumerWarps][16];
 
   // Decodes that come here leave the second consumer no rows, and are faster without it.
   __device__ static int consumers(const RunParams& params) {

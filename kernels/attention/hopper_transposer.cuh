@@ -1,7 +1,4 @@
 // The two producer warps that transpose V for products in FP8.
-//
-// A stage of K also holds the transposed block of V before it, since one step takes both. So the first stage
-// has no V, and the last no K.
 #pragma once
 
 #include "kernels/attention/cutter.h"
@@ -40,23 +37,22 @@ __device__ __forceinline__ void transpose_blocks(const RunParams& params, Storag
                                                  int index) {
   static_assert(Storage::kTransposerWarps == 2);
   typename Storage::VTurn source;
-  typename Storage::KTurn target;
-  storage.k_ring.mark_filled(target);
+  typename Storage::TransposedTurn target;
   while (index != kNone) {
     WorkItem item = params.schedule.long_items[index];
     const KeyFinder<false> finder(params, item);  // which may leave the item no keys
     index = uniform(item.next);
     for (int blocks = uniform(steps_for(item.key_end - item.key_begin, Storage::kKeys)); blocks > 0;
          --blocks) {
-      target = target.next();
-      storage.k_ring.wait_drained(target);
+      storage.transposed_ring.wait_drained(target);
       storage.v_ring.wait_filled(source);
       transpose_fp8_values<Storage::Head::kDimV, Storage::kKeys>(
           shared_address(storage.v[source.stage()]), shared_address(storage.transposed[target.stage()]),
           warp);
       storage.v_ring.mark_drained_by_lanes(source);
       hopper::fence_for_wgmma();
-      storage.k_ring.mark_filled(target);
+      storage.transposed_ring.mark_filled(target);
+      target = target.next();
       source = source.next();
     }
   }

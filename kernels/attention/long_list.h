@@ -1,80 +1,15 @@
 // Plans the long list.
 //
-// A task is one tile of one KV head. Tasks are ordered so that those which run together read the same K and
-// V, and dealt whole, a wave at a time and back and forth, until a wave would take some worker past its fair
-// share. The rest are cut to fill each worker's remaining room.
+// Tasks are dealt whole, a wave at a time and back and forth, until a wave would take some worker past its
+// fair share. The rest are cut to fill each worker's remaining room.
 #pragma once
 
-#include "kernels/attention/cutter.h"
-#include "kernels/attention/params.h"
+#include "kernels/attention/long_pieces.h"
 
 namespace kernrt::attention {
 
-// K and V of this size stay in L2 while their tiles run.
-inline constexpr int64_t kL2Bytes = 16 << 20;
 // What merging costs, in steps. A smaller imbalance is not worth a cut.
 inline constexpr int32_t kMergeCost = 2;
-
-KERNRT_HD int32_t long_tiles(const PlanParams& params, const Request& request) {
-  const int32_t rows = request.q_len * params.shape.group();
-  return request.kv_len == kNone || rows <= params.config.short_rows ? 0 : ceil_div(rows, kLongRows);
-}
-
-// Within a request: groups of heads that fit L2, and within a group the longest tiles first.
-KERNRT_HD WorkItem whole_task(const PlanParams& params, int32_t task, int32_t request_index) {
-  const Shape& shape = params.shape;
-  WorkItem item = idle_item();
-
-  item.request = params.schedule.requests[request_index];
-  const int64_t head_bytes =
-      int64_t{greater(1, item.request.kv_len - item.request.first_key)} * shape.key_bytes();
-  const auto together =
-      static_cast<int32_t>(clamped<int64_t>(divide(kL2Bytes, head_bytes), 1, shape.kv_heads));
-  const int32_t tiles = long_tiles(params, item.request),
-                within = task - params.schedule.first_tasks[request_index];
-  const int32_t first_head = within / (tiles * together) * together,
-                heads = lesser(together, shape.kv_heads - first_head);
-  const int32_t in_group = within - first_head * tiles;
-  item.head = first_head + in_group % heads;
-  item.row_begin = (tiles - 1 - in_group / heads) * kLongRows;
-  const int32_t last_row = item.row_begin + tile_rows(item, shape.group(), kLongRows) - 1;
-  const int32_t first_key = greater(
-      item.request.first_key, dense_view(shape, item.request, item.row_begin / shape.group()).keys.begin);
-  // Blocks lie at the same keys for every tile, as boxes of pages and batch invariance need.
-  item.key_begin = first_key == 0 ? 0 : first_key - first_key % params.config.long_step;
-  item.key_end = dense_view(shape, item.request, last_row / shape.group()).keys.end;
-  return item;
-}
-
-// Fills schedule.long_spans, and returns the steps of all tasks.
-template <class Team>
-KERNRT_HD int64_t measure_long_list(const PlanParams& params, Team& team, int32_t tasks) {
-  const Schedule& schedule = params.schedule;
-  Span span;
-  return team.scan(
-      tasks,
-      [&](int32_t task) {
-        span.request_index =
-            first_where(params.batch, [&](int32_t at) { return schedule.first_tasks[at] > task; }) - 1;
-        const WorkItem item = whole_task(params, task, span.request_index);
-        span.steps = steps_for(item.key_end - item.key_begin, params.config.long_step);
-        return int64_t{span.steps};
-      },
-      [&](int32_t task, int64_t before) {
-        schedule.long_spans[task] = {before, span.request_index, span.steps};
-      });
-}
-
-struct RoomCuts {
-  const Taker* takers;  // ends with one that marks the end of the line
-  int32_t count;
-  int64_t origin;
-
-  KERNRT_HD int64_t start(int32_t taker) const { return origin + takers[taker].start; }
-  KERNRT_HD int32_t taker_at(int64_t point) const {
-    return first_where(count, [&](int32_t taker) { return start(taker + 1) > point; });
-  }
-};
 
 // A few like tiles on more keys than L2 holds would each read them from memory, unless they are cut at the
 // same keys and run in step. That is worth a few idle workers.
@@ -131,6 +66,7 @@ class LongList {
         kItemCost,
         slack,
         {schedule_.takers, total.takers, dealt_ < tasks_ ? schedule_.long_spans[dealt_].start : 0}};
+    LongPieces(params_, cutter, dealt_).place_states(team);
     team.for_each(total.takers + tasks_, [&](int32_t index) {
       if (index < total.takers) return write_taker(cutter, index);
       const int32_t task = index - total.takers, position = task - dealt_;
@@ -195,19 +131,20 @@ class LongList {
   // A worker does its pieces first, and then its whole tasks.
   KERNRT_HD WorkItem piece(const Cutter<RoomCuts>& cutter, int32_t position, int32_t taker,
                            MergeJob& merge) const {
-    const int32_t task = dealt_ + position;
-    WorkItem item = whole_task(params_, task, cutter.spans[position].request_index);
-    merge = cutter.cut(item, tile_rows(item, params_.shape.group(), kLongRows), position, taker);
-    item.next = cutter.begins_by(position + 1, taker) ? params_.config.long_workers + task + 1
-                                                      : link_to_dealt(schedule_.takers[taker].worker);
+    const LongPieces pieces(params_, cutter, dealt_);
+    WorkItem item = pieces.piece(position, taker, merge);
+    item.next = pieces.reaches(position + 1, taker) ? params_.config.long_workers + dealt_ + position + 1
+                                                    : link_to_dealt(schedule_.takers[taker].worker);
     return item;
   }
 
   KERNRT_HD void write_taker(const Cutter<RoomCuts>& cutter, int32_t taker) const {
     const int32_t worker = schedule_.takers[taker].worker, position = cutter.first_position(taker);
-    MergeJob merge{};
-    schedule_.long_items[worker] =
-        position == kNone ? first_dealt_item(worker) : piece(cutter, position, taker, merge);
+    MergeJob merge{}, none;
+    WorkItem item = position == kNone ? idle_item() : piece(cutter, position, taker, merge);
+    if (item.is_idle() && position != kNone && cutter.begins_by(position + 1, taker))
+      item = piece(cutter, position + 1, taker, none);
+    schedule_.long_items[worker] = item.is_idle() ? first_dealt_item(worker) : item;
     schedule_.long_merges[taker] = merge;
   }
 

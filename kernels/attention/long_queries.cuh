@@ -6,6 +6,7 @@
 // the rows that it has copied.
 #pragma once
 
+#include "kernels/attention/fold.cuh"
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
 #include "kernels/attention/tiles.cuh"
@@ -31,6 +32,7 @@ struct Storage {
   // Here, to spare the mainloop their registers.
   WorkItem item;
   KeyFinder<Head::kGeneral> finder;
+  int32_t segments_done;
 };
 
 template <class Head>
@@ -116,8 +118,12 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
   wait_for_copies<0>();  // with no keys, the first block is still arriving
 #pragma unroll
   for (int tile = 0; tile < S::kTiles; ++tile) {
-    const float factor =
-        end_long_row(params, item, first_row + 16 * tile, rows[tile].own_total(params.scale_log2));
+    const RowTotal total = rows[tile].own_total(params.scale_log2);
+    if (is_segment<Head>(params, item)) {
+      end_segment<Head>(params, item, first_row + 16 * tile, total, rows[tile].sums);
+      continue;
+    }
+    const float factor = end_long_row(params, item, first_row + 16 * tile, total);
     write_long_rows<Head>(params, item, first_row + 16 * tile, rows[tile].sums,
                           {__shfl_sync(kAllLanes, factor, 0, 4), __shfl_sync(kAllLanes, factor, 1, 4)});
   }
@@ -134,12 +140,18 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, Head::kDim <
   if (!launches_merge(params.shape, params.config)) {
     fill_unscheduled_rows<typename Head::Element>(params, *params.schedule.header, blockIdx.x, gridDim.x);
   }
+  if (Head::kGeneral && threadIdx.x == 0) storage.segments_done = 0;
   for (int index = has_work ? static_cast<int>(blockIdx.x) : kNone; index != kNone;
        index = storage.item.next) {
     __syncthreads();
     if (threadIdx.x == 0) {
       WorkItem item = params.schedule.long_items[index];
       storage.finder = KeyFinder<Head::kGeneral>(params, item);
+      if (Head::kGeneral && params.shape.invariant) {
+        narrow_to_segment(item, index, storage.segments_done, params.group.value(),
+                          params.config.segment_keys);
+        storage.segments_done = item.next == index ? storage.segments_done + 1 : 0;
+      }
       storage.item = item;
     }
     __syncthreads();

@@ -1,9 +1,14 @@
 // Attention for tiles of 128 rows on Hopper, with 16-bit products: prefill. See hopper_kernel.cuh.
 //
+// In one step a consumer starts Q K^T for a block and P V for the block before, and then makes the first
+// one's weights. The steps run on across the end of an item: its last P V goes with the next item's first Q
+// K^T.
+//
 // A consumer takes its softmax while its P V runs. Two named barriers make the consumers start their products
 // in turn, so that one's softmax also runs under the other's products.
 #pragma once
 
+#include "kernels/attention/fold.cuh"
 #include "kernels/attention/hopper_kernel.cuh"
 
 namespace kernrt::attention {
@@ -63,18 +68,18 @@ class Consumer : ConsumerBase<Storage> {
       take_queries();
       start_step();
       read_item();
-      end_rows(item(item_turn_ - 1), rows_.own_total(params_.scale_log2));
+      total_rows(item(item_turn_ - 1));
       cute::warpgroup_wait<1>();
       end_step<Step::kFirstOfItem>();
-      write_long_rows<Head>(params_, item(item_turn_ - 1), 16 * warp_, rows_.sums, ended_factors());
+      write_rows(item(item_turn_ - 1));
       rows_.sums = {};
     }
 
     start_values();
-    end_rows(item(item_turn_), rows_.own_total(params_.scale_log2));
+    total_rows(item(item_turn_));
     cute::warpgroup_wait<0>();
     pin(rows_.sums.values);
-    write_long_rows<Head>(params_, item(item_turn_), 16 * warp_, rows_.sums, ended_factors());
+    write_rows(item(item_turn_));
     if (warp_ / 4 == 0) wait_for_turn();  // takes the other's last pass, to leave the barrier clear
   }
 
@@ -84,6 +89,27 @@ class Consumer : ConsumerBase<Storage> {
   __device__ void pass_turn() const {
     if (Storage::consumers(params_) > 1)
       cutlass::arch::NamedBarrier::arrive(2 * kWarpgroupSize, 1 - warp_ / 4);
+  }
+
+  __device__ RowTotal& segment_total() const {
+    const int lane = lane_id_afresh();
+    return storage_.segment_totals[warp_][lane / 4 * 2 + lane % 2];
+  }
+
+  __device__ __forceinline__ void total_rows(const WorkItem& ended) {
+    const RowTotal total = rows_.own_total(params_.scale_log2);
+    if (!is_segment<Head>(params_, ended)) return end_rows(ended, total);
+    if (lane_id_afresh() % 4 < 2) segment_total() = total;
+  }
+
+  __device__ __forceinline__ void write_rows(const WorkItem& ended) {
+    if (is_segment<Head>(params_, ended)) {
+      __syncwarp();
+      const RowTotal total = segment_total();
+      __syncwarp();
+      return end_segment<Head>(params_, ended, 16 * warp_, total, rows_.sums);
+    }
+    write_long_rows<Head>(params_, ended, 16 * warp_, rows_.sums, ended_factors());
   }
 
   __device__ void wait_for_next_keys() {

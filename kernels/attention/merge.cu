@@ -2,7 +2,8 @@
 //
 // A tile in n pieces has about n merge jobs, each with an equal share of its columns, so every CTA reads
 // about as much whatever n is. Up to 32 lanes divide one column's pieces. The order of the sum depends on n
-// alone.
+// alone. For batch invariance, one lane folds a column's segments in order.
+#include "kernels/attention/fold.cuh"
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
 #include "kernels/common/async_copy.cuh"
@@ -31,7 +32,7 @@ KERNRT_HD int short_ctas(const RunParams& params) {
              : 0;
 }
 
-template <class T>
+template <class T, bool kFolds>
 __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunParams params) {
   const Schedule& schedule = params.schedule;
   const int dim = params.scratch.long_partials.width,
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
   const int row_quads = dim / 4, share = ceil_div(heads * job.rows * row_quads, greater(1, job.shares));
   const int end = lesser((job.share + 1) * share, heads * job.rows * row_quads);
   int lanes = 1;
-  while (lanes < kWarpSize && lanes * kLoadsInFlight < job.slots) lanes *= 2;
+  while (!kFolds && lanes < kWarpSize && lanes * kLoadsInFlight < job.slots) lanes *= 2;
   const int warp_quads = kWarpSize / lanes;
   let_successor_start();
   wait_for_predecessor();
@@ -68,7 +69,9 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
     const int head = first_head + (line & (heads - 1)), row = line >> heads / 2;
     const bool wanted = quad < end && column < params.shape.head_dim_v;
     ColumnState state;
-    for (int slot = first_slot; wanted && slot < job.slots; slot += lanes * kLoadsInFlight) {
+    if (kFolds && wanted)
+      state = fold_stored(params.scratch.states, job.first_slot + row, job.rows, job.slots, column);
+    for (int slot = first_slot; !kFolds && wanted && slot < job.slots; slot += lanes * kLoadsInFlight) {
       ColumnState pieces[kLoadsInFlight];
 #pragma unroll
       for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -93,7 +96,10 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
 void launch_merge(const RunParams& params, const Stream& stream) {
   const int long_jobs = merges_long(params.shape, params.config) ? params.config.long_workers : 0;
   const dim3 grid = short_ctas(params) + long_jobs * kCtasPerLongJob;
-  dispatch_16bit(params.shape.dtype, [&]<class T>() { launch<merge<T>>({grid, kThreads}, stream, params); });
+  dispatch_16bit(params.shape.dtype, [&]<class T>() {
+    if (params.shape.invariant) return launch<merge<T, true>>({grid, kThreads}, stream, params);
+    launch<merge<T, false>>({grid, kThreads}, stream, params);
+  });
 }
 
 }  // namespace kernrt::attention

@@ -47,11 +47,11 @@ __device__ __forceinline__ void finish_columns(const RunParams& params, RunParam
 __device__ __forceinline__ float end_long_row(const RunParams& params, const WorkItem& item, int first_row,
                                               const RowTotal& total) {
   RowEnd end = row_end(total.peak, is_broken(item) ? NAN : total.mass);
-  if ((item.slot == kNone) & !params.adjusts_rows & (params.lse.data == nullptr)) return end.factor;
+  if ((item.slot < 0) & !params.adjusts_rows & (params.lse.data == nullptr)) return end.factor;
   const int lane = lane_id_afresh(), row = first_row + lane / 4 + lane % 2 * 8;
   const auto place = params.query_of(item.request.q_begin, item.head, item.row_begin + row);
   const bool stores = lane % 4 < 2 && params.holds(item.request, place);
-  if (item.slot == kNone) {
+  if (item.slot < 0) {
     if (params.adjusts_rows) adjust_row(params, place.head, end);
     if (stores) store_lse(params, place, end.lse_log2);
   } else if (stores) {

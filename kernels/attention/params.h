@@ -3,6 +3,7 @@
 
 #include "kernels/attention/layout.h"
 #include "kernels/attention/scoring.h"
+#include "kernels/attention/segments.h"
 #include "kernels/common/divisor.h"
 #include "kernels/common/index_array.h"
 
@@ -130,9 +131,24 @@ struct Partials {
   }
 };
 
+// The sum of a row's weights, and the exponent, in base 2, that a weight of 1 stands for.
+struct alignas(8) RowTotal {
+  float peak, mass;
+};
+
+// What batch invariance has instead. They are not normalised, and a slot is the number of a state's first
+// row.
+struct SegmentStates {
+  float* sums;
+  RowTotal* totals;
+  StateRows rows;
+  int32_t width;
+};
+
 // The scratch of one part's run.
 struct Scratch {
   Partials short_partials, long_partials;
+  SegmentStates states;
   uint16_t* queries;
   int64_t bytes = 0;
 
@@ -151,7 +167,12 @@ struct Scratch {
     };
     short_partials =
         carve_partials(merges_short(shape, config), config.short_workers, shape.kv_heads, config.short_rows);
-    long_partials = carve_partials(merges_long(shape, config), config.long_workers, 1, kLongRows);
+    long_partials =
+        carve_partials(merges_long(shape, config) && !shape.invariant, config.long_workers, 1, kLongRows);
+    states = {.rows = config.segment_keys > 0 ? StateRows(shape, config) : StateRows{},
+              .width = long_partials.width};
+    carve(states.sums, int64_t{states.rows.end} * states.width);
+    carve(states.totals, states.rows.end);
     carve(queries, shape.stages_queries() ? int64_t{shape.max_tokens} * shape.qo_heads * shape.head_dim : 0);
     bytes = static_cast<int64_t>(carve.address - reinterpret_cast<uintptr_t>(memory));
   }

@@ -36,7 +36,7 @@ struct BlockTeam {
   }
 };
 
-__global__ void __launch_bounds__(kThreads) plan_kernel(const __grid_constant__ PlanParams params) {
+__global__ void __launch_bounds__(kThreads, 1) plan_kernel(const __grid_constant__ PlanParams params) {
   wait_for_predecessor();
   BlockTeam team;
   plan(params, team);

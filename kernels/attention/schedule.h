@@ -61,6 +61,7 @@ struct alignas(16) Span {
 struct alignas(16) Taker {
   int64_t start;
   int32_t worker;
+  int32_t first_slot;  // of the states of the tile whose second taker this is, or kNone if that stays whole
 };
 
 KERNRT_HD int32_t tile_rows(const WorkItem& item, int32_t group, int32_t most) {
@@ -131,10 +132,10 @@ struct Schedule {
   // `seed` stands for whatever else decides how the workspace is read.
   Schedule(void* workspace, const Shape& shape, const Config& config, uint64_t seed = 0)
       : fingerprint(seed), long_capacity(max_long_tasks(shape, config)) {
-    for (int32_t field :
-         {shape.qo_heads, shape.kv_heads, int32_t{shape.causal}, shape.window_left, shape.batch,
-          shape.max_tokens, shape.max_qo_len, config.short_rows, config.short_step, config.short_workers,
-          config.cluster, config.long_step, config.long_workers, int32_t{config.splits_long}}) {
+    for (int32_t field : {shape.qo_heads, shape.kv_heads, int32_t{shape.causal}, shape.window_left,
+                          shape.batch, shape.max_tokens, shape.max_qo_len, config.short_rows,
+                          config.short_step, config.short_workers, config.cluster, config.long_step,
+                          config.long_workers, int32_t{config.splits_long}, config.segment_keys}) {
       fingerprint = hashed(fingerprint, field);
     }
     Carver carve(workspace);

@@ -53,18 +53,12 @@ __device__ __forceinline__ RowEnd row_end(float peak, float mass) {
   return {mass == 0.f ? 0.f : approximate_reciprocal(mass), peak + approximate_log2(mass)};
 }
 
-// Of this lane's two rows: the sum of their weights, and the exponent, in base 2, that a weight of 1 stands
-// for.
+// The RowTotal of each of this lane's two rows.
 struct alignas(16) RowTotals {
   float peak[2], mass[2];
 };
 
-// The same for one row: the first in even lanes, and the second in odd ones.
-struct RowTotal {
-  float peak, mass;
-};
-
-// From this lane's part of each row's mass.
+// Of the first row in even lanes and the second in odd ones, from this lane's part of each row's mass.
 __device__ __forceinline__ RowTotal total_of_own_row(const float (&peak)[2], const float (&mass)[2]) {
   const bool odd = lane_id_afresh() % 2;
   const float pair = (odd ? mass[1] : mass[0]) + __shfl_xor_sync(kAllLanes, odd ? mass[0] : mass[1], 1);

@@ -62,9 +62,9 @@ template <int kStages>
 struct Ring {
   Barrier filled[kStages], drained[kStages];
 
-  __device__ void init(int producer_warps, int consumer_warps) {
+  __device__ void init(int producer_arrivals, int consumer_warps) {
     for (int stage = 0; stage < kStages; ++stage) {
-      filled[stage].init(producer_warps);
+      filled[stage].init(producer_arrivals);
       drained[stage].init(consumer_warps * kWarpSize);
     }
   }
@@ -75,8 +75,8 @@ struct Ring {
   // Each of these is called by a whole warp.
   __device__ void mark_filled(Turn<kStages> turn) { arrive_once(filled[turn.stage()], 1); }
   __device__ void mark_drained(Turn<kStages> turn) { arrive_once(drained[turn.stage()], kWarpSize); }
-  // For a stage that the lanes have read themselves, rather than WGMMA: racecheck lets no lane arrive for
-  // another.
+  // For a stage that the lanes have written or read themselves: racecheck lets no lane arrive for another.
+  __device__ void mark_filled_by_lanes(Turn<kStages> turn) { filled[turn.stage()].arrive(); }
   __device__ void mark_drained_by_lanes(Turn<kStages> turn) { drained[turn.stage()].arrive(); }
 
  private:

@@ -90,7 +90,11 @@ void check_scratch(const Shape& shape, const Target& target) {
     cursor.pass(partials.lse, rows);
   };
   pass_partials(scratch.short_partials, merges_short(shape, config), config.short_workers);
-  pass_partials(scratch.long_partials, merges_long(shape, config), config.long_workers);
+  pass_partials(scratch.long_partials, merges_long(shape, config) && !shape.invariant, config.long_workers);
+  const SegmentStates& states = scratch.states;
+  EXPECT(states.width >= shape.head_dim_v);
+  cursor.pass(states.sums, int64_t{states.rows.end} * states.width, 16);
+  cursor.pass(states.totals, states.rows.end);
   const int64_t staged_tokens = shape.stages_queries() ? shape.max_tokens : 0;
   cursor.pass(scratch.queries, staged_tokens * shape.qo_heads * shape.head_dim, 16);
   EXPECT(cursor.offset <= scratch.bytes);

@@ -10,7 +10,7 @@ namespace {
 // How many batches took each path, so that a change of tuning cannot leave a check with nothing to check.
 struct {
   int clusters, short_cuts, long_cuts, whole_long_tiles, divided_sms;
-  int short_windows, long_windows, long_invariant_tiles, fp8_products;
+  int short_windows, long_windows, long_invariant_tiles, cut_invariant_tiles, fp8_products;
 } reached;
 
 PlanParams planned(const Batch& batch, Memory& memory) {
@@ -39,14 +39,15 @@ void check_short_balance(const PlanParams& plan, const List& list, Work work, in
   }
 }
 
-// As above, and a cut at either end must repay its merge. Where none is allowed, one tile may be in excess.
+// As above, and a cut at either end must repay its merge. Where one may be refused, one tile may be in
+// excess.
 void check_long_balance(const PlanParams& plan, const List& list, Work work, int32_t workers) {
   if (cuts_alike(plan, static_cast<int32_t>(work.tiles), work.total, workers)) {
     EXPECT(8 * (workers % work.tiles) <= workers);
     workers -= workers % work.tiles;
   }
   const int64_t share = ceil_div(work.total, workers);
-  const int64_t uncut = plan.config.splits_long ? 0 : work.longest;
+  const int64_t uncut = plan.config.splits_long && !plan.shape.invariant ? 0 : work.longest;
   EXPECT(list.greatest_load() <= share + share / 32 + 2 * (kItemCost + kMergeCost) + uncut);
 }
 
@@ -88,6 +89,7 @@ void check_valid_batch(const Batch& batch) {
   reached.short_windows += plan.config.cluster == 0 && std::ranges::any_of(shorts.items, skips_keys);
   reached.long_windows += std::ranges::any_of(longs.items, skips_keys);
   reached.long_invariant_tiles += plan.shape.invariant && long_work.longest > 100;
+  reached.cut_invariant_tiles += plan.shape.invariant && !longs.merges.empty();
   reached.fp8_products += plan.config.fp8_products && !longs.items.empty();
 }
 
@@ -131,6 +133,23 @@ void check_prompt(const Gpu& gpu, int32_t tokens, int32_t window_left) {
        .qo_indptr = {0, tokens}});
 }
 
+// Batch invariance leaves no worker more than a segment above its share, if the states have room.
+void check_invariant_decodes(const Gpu& gpu, const std::vector<int64_t>& kv_lens) {
+  const auto size = static_cast<int32_t>(kv_lens.size());
+  Batch batch{.shape = {32, 8, 128, 128, DType::kBFloat16, true, size, size, 1, kMaxKvLen},
+              .target = {&gpu},
+              .kv_lens = kv_lens};
+  batch.shape.invariant = true;
+  for (int32_t index = 1; index <= size; ++index) batch.qo_indptr.push_back(index);
+  check_valid_batch(batch);
+  Memory memory;
+  const PlanParams plan = planned(batch, memory);
+  const List list = lists_of(plan).second;
+  const int64_t share =
+      ceil_div(check_coverage(plan, batch.expected_requests(), list).total, plan.config.long_workers);
+  EXPECT(list.greatest_load() <= share + list.cost(plan.config.segment_keys) + kMergeCost);
+}
+
 }  // namespace
 
 int main(int, char** arguments) {
@@ -138,9 +157,11 @@ int main(int, char** arguments) {
   EXPECT(reached.clusters > 0 && reached.short_cuts > 0 && reached.long_cuts > 0);
   EXPECT(reached.whole_long_tiles > 0 && reached.divided_sms > 0);
   EXPECT(reached.short_windows > 0 && reached.long_windows > 0);
-  EXPECT(reached.long_invariant_tiles > 0 && reached.fp8_products > 0);
+  EXPECT(reached.long_invariant_tiles > 0 && reached.cut_invariant_tiles > 0 && reached.fp8_products > 0);
   for (const Gpu& gpu : kGpus) {
     for (int32_t tokens : {4096, 32768}) check_prompt(gpu, tokens, kNoWindow);
     check_prompt(gpu, 32768, 4095);
+    check_invariant_decodes(gpu, {32768});
+    check_invariant_decodes(gpu, {100, 131000, 5000, 0, 40000});
   }
 }

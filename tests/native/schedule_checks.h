@@ -2,7 +2,6 @@
 #pragma once
 
 #include <map>
-#include <set>
 #include <span>
 #include <tuple>
 
@@ -16,6 +15,8 @@ struct List {
   int32_t tile, step;  // rows and keys
   int32_t heads;       // that have items of their own
   Partials partials;
+  StateRows states{};
+  int32_t segment_keys = 0;
   std::vector<WorkItem> items;
   std::vector<MergeJob> merges;
   std::vector<int64_t> loads;  // of the workers, in steps
@@ -24,8 +25,14 @@ struct List {
   int64_t greatest_load() const { return loads.empty() ? 0 : std::ranges::max(loads); }
   int64_t busy_workers() const { return std::ssize(loads) - std::ranges::count(loads, 0); }
 
+  // How many a piece on these keys fills.
+  int64_t slots_for(KeyRange keys, int64_t rows) const {
+    return segment_keys > 0 ? rows * segments_in(keys, segment_keys) : 1;
+  }
+
   // That the scratch has room for.
   int64_t slots() const {
+    if (segment_keys > 0) return states.end;
     const int64_t bytes =
         reinterpret_cast<intptr_t>(partials.lse) - reinterpret_cast<intptr_t>(partials.values);
     return bytes / sizeof(float) / greater(1, partials.heads * partials.rows * partials.width);
@@ -63,7 +70,13 @@ inline std::pair<List, List> lists_of(const PlanParams& plan) {
   if (launches_short(shape, config))
     shorts.follow_chains(schedule.short_items, config.short_workers, shape.batch);
   if (merges_short(shape, config)) shorts.take_merges(schedule.short_merges, config.short_workers);
-  List longs{false, kLongRows, config.long_step, shape.kv_heads, scratch.long_partials};
+  List longs{false,
+             kLongRows,
+             config.long_step,
+             shape.kv_heads,
+             scratch.long_partials,
+             scratch.states.rows,
+             config.segment_keys};
   if (launches_long(shape, config))
     longs.follow_chains(schedule.long_items, config.long_workers, schedule.long_capacity);
   if (merges_long(shape, config)) longs.take_merges(schedule.long_merges, schedule.header->long_merges);
@@ -104,24 +117,52 @@ inline void check_bounds(const PlanParams& plan, const List& list, int32_t table
     } else {
       EXPECT(item.key_begin % list.step == 0 && item.key_begin > request.first_key - list.step);
     }
-    EXPECT(item.slot >= kNone && item.slot < slots);
-    EXPECT(tile_rows(item, shape.group(), list.tile) <= list.partials.rows);
+    const int32_t rows = tile_rows(item, shape.group(), list.tile);
+    EXPECT(item.slot == kNone || (item.slot >= list.states.narrow_begin &&
+                                  item.slot + list.slots_for({item.key_begin, item.key_end}, rows) <= slots));
+    EXPECT(rows <= list.partials.rows);
   }
   for (const MergeJob& job : list.merges) {
-    EXPECT(job.first_slot >= 0 && job.first_slot + job.slots <= slots && job.rows <= list.partials.rows);
+    EXPECT(job.first_slot >= 0 &&
+           job.first_slot + job.slots * (list.segment_keys > 0 ? job.rows : 1) <= slots &&
+           job.rows <= list.partials.rows);
     EXPECT(job.head >= 0 && job.head < list.heads);
     EXPECT(job.q_begin >= 0 &&
            job.q_begin + (job.row_begin + job.rows - 1) / shape.group() < shape.max_tokens);
   }
 }
 
-// A token's sums are in the same order in every batch only if one kernel takes all its keys in fixed blocks.
+// The kernels walk an item's segments in order, and leave each state where the fold will look for it.
+inline void check_segments(const WorkItem& item, int32_t group, int32_t segment_keys) {
+  constexpr int32_t kIndex = INT32_MAX;
+  const int32_t count = greater(1, segments_in({item.key_begin, item.key_end}, segment_keys));
+  for (int32_t done : {0, lesser(1, count - 1), count / 2, count - 1}) {
+    WorkItem segment = item;
+    narrow_to_segment(segment, kIndex, done, group, segment_keys);
+    const int32_t number = item.key_begin / segment_keys + done;
+    const bool is_last = done == count - 1;
+    EXPECT(segment.key_begin == (done == 0 ? item.key_begin : number * segment_keys));
+    EXPECT(segment.key_end == (is_last ? item.key_end : (number + 1) * segment_keys));
+    EXPECT(segment.next == (is_last ? item.next : kIndex));
+    const int32_t fold = count == 1 ? kNone : done == 0 ? kOpensFold : is_last ? kClosesFold : kExtendsFold;
+    EXPECT(segment.slot ==
+           (item.slot == kNone ? fold : item.slot + done * tile_rows(item, group, kLongRows)));
+  }
+}
+
+// A token's sums are in the same order in every batch only if one kernel takes its keys in fixed blocks and
+// segments.
 inline void check_invariance(const PlanParams& plan, const List& list) {
+  const Config& config = plan.config;
   if (!plan.shape.invariant) return;
-  EXPECT(!launches_short(plan.shape, plan.config) && !launches_merge(plan.shape, plan.config));
-  EXPECT(plan.config.cluster == 0 && !plan.config.fp8_products && list.merges.empty());
-  for (const WorkItem& item : list.items)
-    EXPECT(!list.is_short && item.slot == kNone && item.key_begin % plan.config.long_step == 0);
+  EXPECT(!launches_short(plan.shape, config) && config.cluster == 0 && !config.fp8_products);
+  EXPECT(config.segment_keys % config.long_step == 0 && (config.segment_keys > 0 || !config.splits_long));
+  for (const WorkItem& item : list.items) {
+    EXPECT(!list.is_short && item.key_begin % config.long_step == 0);
+    if (config.segment_keys == 0) continue;
+    EXPECT(config.long_workers * tile_rows(item, plan.shape.group(), kLongRows) <= list.states.narrow_begin);
+    check_segments(item, plan.shape.group(), config.segment_keys);
+  }
 }
 
 // The steps of a list's tiles before any is cut.
@@ -130,8 +171,8 @@ struct Work {
 };
 
 // One tile's pieces take each of its `keys` once, and each of its rows has exactly one writer.
-inline void check_tile(std::vector<WorkItem> items, std::vector<MergeJob> jobs, int32_t cluster, int64_t rows,
-                       KeyRange keys) {
+inline void check_tile(std::vector<WorkItem> items, std::vector<MergeJob> jobs, const List& list,
+                       int32_t cluster, int64_t rows, KeyRange keys) {
   std::ranges::stable_sort(items, {}, &WorkItem::key_begin);
   // A cluster merges its pieces itself, and needs every one of its CTAs to take part.
   EXPECT(cluster > 0 ? std::ssize(items) == cluster : !items.empty());
@@ -148,9 +189,19 @@ inline void check_tile(std::vector<WorkItem> items, std::vector<MergeJob> jobs, 
   EXPECT(jobs.empty() != merged);
   for (int32_t share = 0; const MergeJob& job : jobs) {
     EXPECT(job.share == share++ && job.shares == std::ssize(jobs) && job.rows == rows);
+    if (list.segment_keys > 0) {
+      EXPECT(job.slots == segments_in(keys, list.segment_keys));
+      continue;
+    }
     EXPECT(job.slots == std::ssize(items) && job.first_slot == items.back().slot);
     EXPECT(job.first_slot + job.slots - 1 == items.front().slot);
   }
+  if (!merged || list.segment_keys == 0) return;
+  for (int64_t slot = jobs.front().first_slot; const WorkItem& item : items) {
+    EXPECT(item.slot == slot && (item.key_begin == keys.begin || item.key_begin % list.segment_keys == 0));
+    slot += list.slots_for({item.key_begin, item.key_end}, rows);
+  }
+  for (const MergeJob& job : jobs) EXPECT(job.first_slot == jobs.front().first_slot);
 }
 
 // From the first key that a tile's first token sees to the last that its last token sees.
@@ -165,11 +216,14 @@ inline KeyRange visible_keys(const Shape& shape, const Request& request, int64_t
 inline Work check_coverage(const PlanParams& plan, std::span<const Request> requests, const List& list) {
   using Tile = std::tuple<int64_t, int64_t, int32_t>;  // q_begin, row_begin, head
   std::map<Tile, std::pair<std::vector<WorkItem>, std::vector<MergeJob>>> tiles;
-  std::set<int32_t> slots;
+  std::map<int64_t, int64_t> slots;  // from the first to the count
   for (const WorkItem& item : list.items) {
     tiles[{item.request.q_begin, item.row_begin, item.head}].first.push_back(item);
-    EXPECT(item.slot == kNone || slots.insert(item.slot).second);
+    const int64_t count =
+        list.slots_for({item.key_begin, item.key_end}, tile_rows(item, plan.shape.group(), list.tile));
+    EXPECT(item.slot == kNone || slots.emplace(item.slot, count).second);
   }
+  for (int64_t end = 0; const auto [first, count] : slots) EXPECT(std::exchange(end, first + count) <= first);
   for (const MergeJob& job : list.merges) tiles[{job.q_begin, job.row_begin, job.head}].second.push_back(job);
 
   Work work;
@@ -188,7 +242,7 @@ inline Work check_coverage(const PlanParams& plan, std::span<const Request> requ
         EXPECT(!tile.empty());
         const auto& [items, jobs] = tile.mapped();
         for (const WorkItem& item : items) EXPECT(item.request == request);
-        check_tile(items, jobs, plan.config.cluster, rows, keys);
+        check_tile(items, jobs, list, plan.config.cluster, rows, keys);
       }
     }
   }
