@@ -10,6 +10,7 @@ from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._plan import Plan
 from kernrt._rope import rope
 from kernrt._sampling import sample
+from kernrt._speculation import build_tree, verify_chain, verify_tree
 
 __version__ = _library_native.call_for_text("kernrt.version")
 
@@ -19,6 +20,7 @@ __all__ = [
     "add_rmsnorm",
     "append_kv",
     "attention",
+    "build_tree",
     "kv_lens_from_pages",
     "locate_tokens",
     "merge_states",
@@ -26,4 +28,6 @@ __all__ = [
     "rope",
     "sample",
     "silu_and_mul",
+    "verify_chain",
+    "verify_tree",
 ]

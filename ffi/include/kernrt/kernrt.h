@@ -199,6 +199,34 @@ static inline void kernrt_attention_config_init(KernrtAttentionConfig* fields) {
   kernrt_attention_config_defaults(fields, sizeof *fields);
 }
 
+/* Finds the parents, positions and attention mask of each request's tree of drafts. Each array of indices is
+ * int32 or int64. */
+typedef struct {
+  size_t struct_size;
+  /* [batch, nodes]: an earlier node, or -1 for the root and for padding; with selected, EAGLE's
+   * parent_list */
+  const DLTensor* parents;
+  /* [batch], the tokens before the root */
+  const DLTensor* prefix_lens;
+  /* [batch, nodes - 1], EAGLE's selected_index; may be NULL */
+  const DLTensor* selected;
+  /* [batch, nodes], as verify_tree takes them; written */
+  const DLTensor* out_parents;
+  /* [batch * nodes]: prefix_len + depth, or -1 for padding; written */
+  const DLTensor* positions;
+  /* each node and its ancestors: bool [batch * nodes, nodes], or uint8 with eight nodes to a byte from the
+   * lowest bit; written */
+  const DLTensor* mask;
+  /* with selected, the candidates that EAGLE draws under each parent; default 0 */
+  int64_t top_k;
+} KernrtBuildTreeArgs;
+void kernrt_build_tree_defaults(void* fields, size_t struct_size);
+static inline void kernrt_build_tree_args_init(KernrtBuildTreeArgs* fields) {
+  kernrt_build_tree_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_build_tree(const KernrtBuildTreeArgs* args, void* stream);
+KernrtStatus kernrt_build_tree_scratch_size(const KernrtBuildTreeArgs* args, int64_t* bytes);
+
 /* Finds each request's length: (pages - 1) * page_size + last_page_len, or 0 with no pages. Each array is
  * int32 or int64. */
 typedef struct {
@@ -478,6 +506,79 @@ static inline void kernrt_silu_and_mul_args_init(KernrtSiluAndMulArgs* fields) {
 }
 KernrtStatus kernrt_silu_and_mul(const KernrtSiluAndMulArgs* args, void* stream);
 KernrtStatus kernrt_silu_and_mul_scratch_size(const KernrtSiluAndMulArgs* args, int64_t* bytes);
+
+/* Accepts a prefix of each request's drafts and draws one more token, so that all follow the target's
+ * distribution. Each array of indices is int32 or int64. */
+typedef struct {
+  size_t struct_size;
+  /* [batch, drafts + 1, vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* target_probs;
+  /* [batch, drafts, vocabulary], of the same dtype; without it, the drafts are deterministic; may be NULL */
+  const DLTensor* draft_probs;
+  /* [batch, drafts]; -1 ends a chain */
+  const DLTensor* draft_ids;
+  /* [batch, drafts + 1]: the accepted drafts, one more token, then -1; written */
+  const DLTensor* tokens;
+  /* [batch], the number of accepted drafts; written */
+  const DLTensor* accepted;
+  /* [batch]: accepted, plus the other drafts that pass a fresh test; written; may be NULL */
+  const DLTensor* passed;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* any 64 bits; a seed that rows share is mixed with the row's number; default 0 */
+  int64_t seed;
+  /* in place of seed: one element or one a row, of 32- or 64-bit integers; may be NULL */
+  const DLTensor* seeds;
+  /* any 64 bits; advance it for each draw with the same seed; default 0 */
+  int64_t offset;
+  /* in place of offset: one element or one a row, of 32- or 64-bit integers; may be NULL */
+  const DLTensor* offsets;
+} KernrtVerifyChainArgs;
+void kernrt_verify_chain_defaults(void* fields, size_t struct_size);
+static inline void kernrt_verify_chain_args_init(KernrtVerifyChainArgs* fields) {
+  kernrt_verify_chain_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_verify_chain(const KernrtVerifyChainArgs* args, void* stream);
+KernrtStatus kernrt_verify_chain_scratch_size(const KernrtVerifyChainArgs* args, int64_t* bytes);
+
+/* Accepts a path down each request's tree of drafts, and adds one more token. Each array of indices is int32
+ * or int64. */
+typedef struct {
+  size_t struct_size;
+  /* what follows each node: ids [batch, nodes], which take no options, or probabilities [batch, nodes,
+   * vocabulary] of float16, bfloat16 or float32 */
+  const DLTensor* target;
+  /* [batch, nodes]: an earlier node, or -1 for the root and for padding */
+  const DLTensor* parents;
+  /* [batch, nodes]; the root's is unused, and -1 is never accepted */
+  const DLTensor* draft_ids;
+  /* [batch, max_depth + 1]: the accepted drafts, one more token, then -1; written */
+  const DLTensor* tokens;
+  /* [batch], the number of accepted drafts; written */
+  const DLTensor* accepted;
+  /* [batch, max_depth + 1]: the root, the accepted nodes, then -1; written */
+  const DLTensor* path;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* any 64 bits; a seed that rows share is mixed with the row's number; default 0 */
+  int64_t seed;
+  /* in place of seed: one element or one a row, of 32- or 64-bit integers; may be NULL */
+  const DLTensor* seeds;
+  /* any 64 bits; advance it for each draw with the same seed; default 0 */
+  int64_t offset;
+  /* in place of offset: one element or one a row, of 32- or 64-bit integers; may be NULL */
+  const DLTensor* offsets;
+  /* 0 to 1; a child this probable always passes; default 1 */
+  double threshold_single;
+  /* 0 to 1; divides the running sum of siblings' probabilities; default 1 */
+  double threshold_acc;
+} KernrtVerifyTreeArgs;
+void kernrt_verify_tree_defaults(void* fields, size_t struct_size);
+static inline void kernrt_verify_tree_args_init(KernrtVerifyTreeArgs* fields) {
+  kernrt_verify_tree_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_verify_tree(const KernrtVerifyTreeArgs* args, void* stream);
+KernrtStatus kernrt_verify_tree_scratch_size(const KernrtVerifyTreeArgs* args, int64_t* bytes);
 
 /* END GENERATED */
 /* clang-format on */
