@@ -1,6 +1,6 @@
 """One table of cases in each module."""
 
-from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling
+from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling, speculation
 
 SUITES = {
     "decode": decode.SUITE,
@@ -10,5 +10,6 @@ SUITES = {
     "portable": portable.SUITE,
     "rows": rows.SUITE,
     "sampling": sampling.SUITE,
+    "speculation": speculation.SUITE,
     "host": host.SUITE,
 }
