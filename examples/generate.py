@@ -10,6 +10,7 @@ import time
 from serving.checkpoint import Checkpoint
 from serving.engine import Engine
 from serving.frameworks import FRAMEWORK_NAMES, open_framework
+from serving.model import Sampling
 from serving.scheduler import PAGE_SIZE, Scheduler, fit_limits, make_requests
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,13 +29,23 @@ def temperature(text: str) -> float:
     return float(text)
 
 
+def share(text: str) -> float:
+    if not 0 <= float(text) <= 1:
+        raise argparse.ArgumentTypeError(f"{text} is not from 0 to 1")
+    return float(text)
+
+
 def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="Generate text with a Llama-architecture model, on kernrt.")
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face hub name or a folder (default: %(default)s)")
     add("--prompt", action="append", help="text to continue, with no chat template added; repeatable")
     add("--max-new-tokens", type=positive, default=32, help="for each prompt (default: %(default)s)")
-    add("--temperature", type=temperature, default=0.0, help="0, the default, takes the likeliest token")
+    add(
+        "--temperature", type=temperature, help="0 takes the likeliest token (default: 0, or 1 with a filter)"
+    )
+    add("--top-k", type=positive, default=0, help="draw among this many of the likeliest tokens")
+    add("--top-p", type=share, default=1.0, help="draw among the likeliest tokens that make up this share")
     add("--seed", type=int, default=0, help="for sampling (default: %(default)s)")
     add("--framework", choices=FRAMEWORK_NAMES, default="numpy", help="(default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], help="(default: cuda where the framework and kernrt have it)")
@@ -55,13 +66,17 @@ def main() -> None:
     parser = make_parser()
     options = parser.parse_args()
     prompts = options.prompt or DEFAULT_PROMPTS
+    if options.temperature is None:
+        options.temperature = 1.0 if options.top_k > 0 or options.top_p < 1 else 0.0
     try:
         framework = open_framework(options.framework, options.device, options.dtype)
         checkpoint = Checkpoint(options.model)
         prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
         requests = make_requests(prompt_ids, options.max_new_tokens, checkpoint.config.context, options.seed)
         limits = fit_limits(requests, options.max_batch, options.token_budget, options.cache_pages)
-        engine = Engine(framework, checkpoint, limits, options.temperature)
+        engine = Engine(
+            framework, checkpoint, limits, Sampling(options.temperature, options.top_k, options.top_p)
+        )
         engine.warm_up()
         start = time.perf_counter()
         engine.serve(Scheduler(requests, limits, checkpoint.eos_ids))

@@ -15,7 +15,7 @@ torch = pytest.importorskip("torch")
 
 from benchmarks import attention, attention_peers, report, timing  # noqa: E402
 from benchmarks.attention_reference import checker, reference  # noqa: E402
-from benchmarks.harness import KERNRT, TOLERANCE, Result, check_and_time  # noqa: E402
+from benchmarks.harness import KERNRT, TOLERANCE, RandomTensors, Result, check_and_time, relative_error  # noqa: E402
 from benchmarks.suites import SUITES, rows, sampling  # noqa: E402
 
 ROOT = Path(__file__).parents[1]
@@ -64,6 +64,9 @@ FLOORS = {
     "sample plain logits b1": 1.1,
     "sample plain logits b64": 10.5,
     "sample plain logits b256": 42.2,
+    "sample k50 p.9 logits b64": 10.5,
+    "sample p.9 logits b256": 42.2,
+    "top_p_renorm b64": 21.1,
 }
 
 SMALL = {"num_qo_heads": 6, "num_kv_heads": 2, "head_dim": 64}
@@ -183,8 +186,16 @@ def test_kernrt_passes_the_row_check(case):
 
 def test_the_sampling_check_tells_a_sampler_from_a_constant():
     case = sampling.SamplingCase(4)
-    assert [case.error_of(sampling.SAMPLERS[name], "cpu") for name in (KERNRT, "PyTorch")] == [0, 0]
+    assert case.error_of(sampling.SAMPLERS[KERNRT], "cpu") == 0
     assert case.error_of(lambda logits: torch.zeros(len(logits)), "cpu") == 1
+
+
+@pytest.mark.parametrize("name", sampling.ROW_OPS)
+@pytest.mark.parametrize("kind", sampling.SPREADS)
+def test_kernrt_passes_the_filter_check(name, kind):
+    op, rows = sampling.ROW_OPS[name], sampling.make_logits(RandomTensors("cpu"), 2, kind)
+    rows = rows.softmax(-1) if op.takes_probs else rows
+    assert relative_error(op.contenders[KERNRT](rows), op.expected(rows)) < TOLERANCE
 
 
 def test_a_peer_that_is_missing_raises_or_is_wrong_is_reported_and_never_the_best():

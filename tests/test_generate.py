@@ -18,6 +18,7 @@ from serving.batch import pack
 from serving.checkpoint import Checkpoint
 from serving.engine import Engine
 from serving.frameworks import open_framework
+from serving.model import Sampling
 from serving.scheduler import Scheduler, fit_limits, make_requests
 
 torch = pytest.importorskip("torch")
@@ -52,7 +53,7 @@ LLAMA3_SCALING = {
 class Job:
     """An engine and its requests, with limits so small that prompts are chunked and pages reused."""
 
-    def __init__(self, backend, model, prompts, dtype=None, temperature=0.0, seed=0, token_budget=24):
+    def __init__(self, backend, model, prompts, dtype=None, seed=0, token_budget=24, **sampling):
         checkpoint = Checkpoint(str(model))
         prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
         self.requests = make_requests(prompt_ids, NEW_TOKENS, checkpoint.config.context, seed)
@@ -60,7 +61,7 @@ class Job:
         framework = open_framework(backend.framework, device_of(backend), dtype)
         self.backend = backend
         self.scheduler = Scheduler(self.requests, limits, checkpoint.eos_ids)
-        self.engine = Engine(framework, checkpoint, limits, temperature)
+        self.engine = Engine(framework, checkpoint, limits, Sampling(**sampling))
 
     def completions(self):
         self.engine.warm_up()
@@ -343,6 +344,8 @@ def test_sampling_follows_the_seed_and_not_the_batching(backend, tiny_model):
     completions = sample(seed=1)
     assert len(set(map(tuple, completions))) == 4
     assert sample(seed=1, token_budget=2) == completions != sample(seed=2)
+    greedy = Job(backend, tiny_model, TINY_PROMPTS[:1] * 4).completions()
+    assert sample(top_k=1) == sample(top_p=0.0) == greedy != sample(top_k=5, top_p=0.9)
 
 
 @pytest.mark.parametrize(
@@ -353,6 +356,8 @@ def test_sampling_follows_the_seed_and_not_the_batching(backend, tiny_model):
         (["--prompt", "w5", "--cache-pages", 1], "a request needs 2 pages, and the cache has 1"),
         (["--max-new-tokens", 0], "--max-new-tokens: 0 is not 1 or more"),
         (["--temperature", "nan"], "--temperature: nan is not a finite number"),
+        (["--top-k", 0], "--top-k: 0 is not 1 or more"),
+        (["--top-p", 1.5], "--top-p: 1.5 is not from 0 to 1"),
         (["--device", "cuda"], "cannot run numpy on a GPU"),
     ],
 )

@@ -118,6 +118,8 @@ def mappable_ops(rng):
         "rmsnorm over weights": (kernrt.rmsnorm, False, q[0], three(64)),
         "sample with a shared seed": (lambda logits: kernrt.sample(logits, seed=1), False, three(5, 300)),
         "sample with seeds": (lambda x, seed: kernrt.sample(x, seed=seed), False, three(5, 300), counts(5)),
+        "softmax": (lambda x, k: kernrt.softmax(x, top_k=k), False, three(5, 300), counts(5)),
+        "top_k": (lambda x: kernrt.top_k(x, 4), True, three(5, 300)),
         "append_kv": (kernrt.append_kv, False, q, k, cache[0], cache[1], counts(5)),
         "locate_tokens": (
             lambda lens, table: kernrt.locate_tokens(lens, table, page_size=8),

@@ -136,7 +136,7 @@ def test_two_streams_sample_at_once(backend, streams, rng):
     logits = [backend.array(normal(rng, (8, 152064), "float32")) for _ in range(2)]
 
     def call(which, turn, out):
-        kernrt.sample(logits[which], seed=which, offset=turn, out=out)
+        kernrt.sample(logits[which], seed=which, offset=turn, top_k=50, out=out)
 
     assert_two_streams_equal_one(backend, streams, 1000, np.full(8, -2, np.int32), call)
 

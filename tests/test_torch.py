@@ -89,7 +89,9 @@ def test_the_other_ops_when_compiled(backend, rng, compiles_once):
         x, residual = kernrt.add_rmsnorm(x, residual, weight, 1e-5)
         state = kernrt.attention(x, residual, residual, causal=True, sm_scale=0.1, return_lse=True)
         merged, _ = kernrt.merge_states(*state, *state)
-        return kernrt.sample(kernrt.silu_and_mul(merged), seed=3, offset=offset, temperature=0.7), residual
+        return kernrt.sample(
+            kernrt.silu_and_mul(merged), seed=3, offset=offset, temperature=0.7, top_k=9
+        ), residual
 
     compiled = traced(ops)
     for tokens, offset in [(5, 10), (9, 11)]:

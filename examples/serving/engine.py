@@ -7,19 +7,19 @@ import numpy as np
 from serving.batch import BatchShape, pack
 from serving.checkpoint import Checkpoint
 from serving.frameworks import Array, Framework
-from serving.model import Cache, Llama
+from serving.model import Cache, Llama, Sampling
 from serving.scheduler import PAGE_SIZE, Chunk, Limits, Scheduler
 from serving.weights import load_weights
 
 
 class Engine:
     def __init__(
-        self, framework: Framework, checkpoint: Checkpoint, limits: Limits, temperature: float
+        self, framework: Framework, checkpoint: Checkpoint, limits: Limits, sampling: Sampling
     ) -> None:
         config = checkpoint.config
         self.framework = framework
         self.limits = limits
-        self.step = framework.compile(Llama(config, framework.dtype, framework.matmul, temperature).step)
+        self.step = framework.compile(Llama(config, framework.dtype, framework.matmul, sampling).step)
         self.weights = load_weights(checkpoint, framework, limits.max_kv_len)
         cache_shape = (limits.cache_pages, PAGE_SIZE, config.num_kv_heads, config.head_dim)
         self.caches = [

@@ -17,13 +17,19 @@ class Cache(NamedTuple):
     v: Array
 
 
+class Sampling(NamedTuple):
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+
+
 class Llama:
     def __init__(
-        self, config: Config, dtype: str, matmul: Callable[[Array, Array], Array], temperature: float
+        self, config: Config, dtype: str, matmul: Callable[[Array, Array], Array], sampling: Sampling
     ) -> None:
         self.config = config
         self.matmul = matmul
-        self.temperature = temperature
+        self.sampling = sampling
         self.attention = kernrt.Attention(
             num_qo_heads=config.num_qo_heads,
             num_kv_heads=config.num_kv_heads,
@@ -62,7 +68,7 @@ class Llama:
 
         logits = self._project(x if shape.is_decode else x[batch.last_rows], weights.head)
         # With the length as the offset, a request draws the same numbers however it is batched.
-        tokens = kernrt.sample(logits, seed=batch.seeds, offset=batch.kv_lens, temperature=self.temperature)
+        tokens = kernrt.sample(logits, seed=batch.seeds, offset=batch.kv_lens, **self.sampling._asdict())
         return tokens, logits, updated
 
     def _project(self, x: Array, linear: Linear) -> Array:

@@ -1,97 +1,147 @@
 #include "ffi/ops/row_layout.h"
+#include "ffi/ops/sampling_input.h"
+#include "ffi/ops/seeds.h"
 #include "ffi/runtime/export.h"
-#include "kernels/common/cpu_rows.h"
-#include "kernels/sampling/config.h"
 
 namespace kernrt::ffi {
 namespace {
 
-IntegerRows::Type integer_type(const Tensor& tensor) {
-  const DLDataType dtype = tensor.dtype();
-  if (same_type(dtype, {kDLInt, 32, 1})) return IntegerRows::Type::kInt32;
-  if (same_type(dtype, {kDLUInt, 32, 1})) return IntegerRows::Type::kUInt32;
-  if (same_type(dtype, {kDLInt, 64, 1}) || same_type(dtype, {kDLUInt, 64, 1}))
-    return IntegerRows::Type::k64Bit;
-  fail(ErrorKind::kType, tensor.name(), " has dtype ", TypeName{dtype},
-       ", expected int32, int64, uint32 or uint64");
+constexpr const char* kRowsDoc = "[..., vocabulary], float16, bfloat16 or float32";
+
+void expect_ids(const Tensor& ids) {
+  if (!same_type(ids.dtype(), {kDLInt, 32, 1}))
+    fail(ErrorKind::kType, ids.name(), " has dtype ", TypeName{ids.dtype()}, ", expected int32");
 }
 
 struct Sample {
   static constexpr const char* kName = "sample";
-  Tensor logits, out, scratch, seeds, offsets, temperatures;
-  int64_t seed = 0;
-  int64_t offset = 0;
-  double temperature = 1.0;
+  Tensor logits, out, scratch, indices, logprobs;
+  SeedArguments seeds;
+  FilterArguments options;
+  bool from_probs = false;
 
   void declare(Declaration& op) const {
-    op.doc("Draws a token from softmax(logits / temperature) for each row, or -1 if all are NaN or -inf.");
-    op.input("logits", logits, "[..., vocabulary], float16, bfloat16 or float32");
-    op.output("out", out, "[...], int32");
+    op.doc("Draws a token from each row's softmax, after its filters, or -1 if all are NaN or -inf.");
+    op.input("logits", logits, kRowsDoc);
+    op.output("out", out, "[...], or the shape of indices; int32");
     op.scratch(scratch);
-    op.option("seed", seed, "any 64 bits; a seed that rows share is mixed with the row's number");
-    op.input("seeds", seeds, "in place of seed: [...] or one element, of 32- or 64-bit integers").optional();
-    op.option("offset", offset, "any 64 bits; advance it for each draw with the same seed");
-    op.input("offsets", offsets, "in place of offset: [...] or one element, of 32- or 64-bit integers")
-        .optional();
-    op.option("temperature", temperature, "0 takes the greatest logit");
-    op.input("temperatures", temperatures,
-             "in place of temperature: [...] or one element, of any float dtype")
+    seeds.declare(op);
+    options.declare_temperature(op);
+    options.declare_filters(op);
+    op.option("from_probs", from_probs, "the rows hold probabilities, which need not sum to 1");
+    op.input("indices", indices, "for each draw, the number of its row, or -1; int32 or int64").optional();
+    op.output("logprobs", logprobs, "like out, float32: the token's log-probability before the filters")
         .optional();
   }
 
   void run(Call& call) const {
-    const DType dtype = logits.float_type();
-    logits.expect_dense_rows();
-    require(logits.size(-1) <= sampling::kMaxVocabulary, "logits has shape ", logits.shape(),
-            ", expected a vocabulary of at most ", sampling::kMaxVocabulary);
-    if (!same_type(out.dtype(), {kDLInt, 32, 1})) {
-      fail(ErrorKind::kType, "out has dtype ", TypeName{out.dtype()}, ", expected int32");
+    sampling::Input input = checked_input(call, logits, from_probs, options, indices);
+    expect_ids(out);
+    indices ? out.expect_shape_of(indices) : expect_leading_axes_of(out, 0, logits, 1);
+    if (logprobs) {
+      logprobs.expect_type(DType::kFloat32);
+      logprobs.expect_shape_of(out);
     }
-    expect_leading_axes_of(out, 0, logits, 1);
-    check_option("seed", seed, Sample{}.seed, seeds);
-    check_option("offset", offset, Sample{}.offset, offsets);
-    check_option("temperature", temperature, Sample{}.temperature, temperatures);
-    require(temperature >= 0 && sampling::is_temperature(static_cast<float>(temperature)), "temperature is ",
-            temperature, ", expected 0 to ", sampling::kMaxTemperature);
+    const Seeds checked_seeds = seeds.checked(out);
+    take_scratch(call, scratch, input, may_filter(options, input));
+    call.launch(sampling::SampleParams{input, checked_seeds, rows_of(out, 0), rows_of(logprobs, 0)});
+  }
+};
 
-    const sampling::Shape shape{count_rows(logits, 1), static_cast<int32_t>(logits.size(-1)), dtype,
-                                logits.rows_aligned_to(kPackBytes)};
-    const sampling::Params params{
-        .shape = shape,
-        .seed = seed,
-        .offset = offset,
-        .temperature = static_cast<float>(temperature),
-        .temperatures_dtype = temperatures ? temperatures.float_type() : DType::kFloat32,
-        .rows_share_seed = !seeds || seeds.numel() == 1,
-        .partials = static_cast<sampling::Candidate*>(
-            call.take_scratch(scratch, call.on_gpu() ? sampling::scratch_bytes(shape) : 0)),
-        .logits = rows_of(logits, 1),
-        .out = rows_of(out, 0),
-        .temperatures = rows_of(temperatures, 0),
-        .seeds = seeds ? IntegerRows{rows_of(seeds, 0), integer_type(seeds)} : IntegerRows{},
-        .offsets = offsets ? IntegerRows{rows_of(offsets, 0), integer_type(offsets)} : IntegerRows{},
-    };
-    if (temperatures && call.checks_values()) check_temperatures(call, params);
-    call.launch(params);
+// The ops that give whole rows.
+struct Filter {
+  Tensor values, out, scratch;
+  FilterArguments options;
+
+  void launch(Call& call, bool of_probs, bool gives_logits) const {
+    sampling::Input input = checked_input(call, values, of_probs, options);
+    const DType out_dtype = out.float_type();
+    if (gives_logits) out.expect_type_of(values);
+    out.expect_shape_of(values);
+    out.expect_dense_rows();
+    const int64_t cutoff_bytes = call.on_gpu() ? input.shape.rows * int64_t{sizeof(sampling::Cutoff)} : 0;
+    void* cutoffs = take_scratch(call, scratch, input, may_filter(options, input), cutoff_bytes);
+    call.launch(sampling::FilterParams{input, gives_logits, out_dtype,
+                                       out.rows_aligned_to(sampling::kRunTokens * size_of(out_dtype)),
+                                       static_cast<sampling::Cutoff*>(cutoffs), rows_of(out, 1)});
+  }
+};
+
+struct Softmax : Filter {
+  static constexpr const char* kName = "softmax";
+
+  void declare(Declaration& op) const {
+    op.doc("The probabilities that sample draws with: the softmax over the tokens that stay, and zeros.");
+    op.input("logits", values, kRowsDoc);
+    op.output("out", out, "the shape of logits, of any float dtype");
+    op.scratch(scratch);
+    options.declare_temperature(op);
+    options.declare_filters(op);
   }
 
- private:
-  template <class Scalar>
-  void check_option(const char* name, Scalar scalar, Scalar unset, const Tensor& array) const {
-    if (!array) return;
-    require(scalar == unset, name, " is ", scalar, " and ", array.name(),
-            " is given, expected only one of them");
-    require(array.numel() == 1 || has_leading_axes_of(array, 0, logits, 1), array.name(), " has shape ",
-            array.shape(), ", expected one element or one a row, ", out.shape());
+  void run(Call& call) const { launch(call, false, false); }
+};
+
+struct Renormalize : Filter {
+  static constexpr const char* kName = "renormalize";
+
+  void declare(Declaration& op) const {
+    op.doc("Scales the probabilities that stay to a sum of 1, and zeroes the others.");
+    op.input("probs", values, kRowsDoc);
+    op.output("out", out, "the shape of probs, of any float dtype");
+    op.scratch(scratch);
+    options.declare_filters(op);
   }
 
-  void check_temperatures(Call& call, const sampling::Params& params) const {
-    const Rows on_host = rows_on_host(call, temperatures, params.temperatures);
-    for (int32_t row = 0; row < params.shape.rows; ++row) {
-      const float value = read_float(on_host.at<void>(row), 0, params.temperatures_dtype);
-      require(sampling::is_temperature(value), "temperatures holds ", value, " for row ", row,
-              ", expected 0 to ", sampling::kMaxTemperature);
-    }
+  void run(Call& call) const { launch(call, true, false); }
+};
+
+struct FilterLogits : Filter {
+  static constexpr const char* kName = "filter_logits";
+
+  void declare(Declaration& op) const {
+    op.doc("Copies the logits that stay, and gives the others -inf.");
+    op.input("logits", values, kRowsDoc);
+    op.output("out", out, "like logits");
+    op.scratch(scratch);
+    options.declare_temperature(op);
+    options.declare_filters(op);
+  }
+
+  void run(Call& call) const { launch(call, false, true); }
+};
+
+struct TopK {
+  static constexpr const char* kName = "top_k";
+  Tensor x, values, ids, scratch;
+
+  void declare(Declaration& op) const {
+    op.doc("The k greatest of each row, in falling order and with the lower id first among equals.");
+    op.input("x", x, kRowsDoc).rowwise();
+    op.output("values", values, "[..., k], of the dtype of x; -inf where ids is -1").rowwise();
+    op.output("ids", ids, "[..., k], int32; -1 once only NaN and -inf remain").rowwise();
+    op.scratch(scratch);
+  }
+
+  void run(Call& call) const {
+    sampling::Input input = checked_input(call, x, false, {});
+    values.expect_type_of(x);
+    values.expect_dense_rows();
+    expect_leading_axes_of(values, 1, x, 1);
+    require(values.size(-1) <= x.size(-1), "k is ", values.size(-1), ", expected at most the width of x, ",
+            x.size(-1));
+    expect_ids(ids);
+    ids.expect_shape_of(values);
+    ids.expect_dense_rows();
+    for (const Tensor* written : {&values, &ids})
+      require(call.is_dry_run() || !certainly_overlap(*written, x), written->name(),
+              " overlaps x, expected separate memory");
+    const auto k = static_cast<int32_t>(values.size(-1));
+    input.top_k = k;
+    void* ranks =
+        take_scratch(call, scratch, input, true, int64_t{input.shape.rows} * k * sizeof(sampling::Rank));
+    call.launch(sampling::TopKParams{input, k, static_cast<sampling::Rank*>(ranks), rows_of(values, 1),
+                                     rows_of(ids, 1)});
   }
 };
 
@@ -99,3 +149,7 @@ struct Sample {
 }  // namespace kernrt::ffi
 
 KERNRT_EXPORT_OP(sample, kernrt::ffi::Sample);
+KERNRT_EXPORT_OP(softmax, kernrt::ffi::Softmax);
+KERNRT_EXPORT_OP(renormalize, kernrt::ffi::Renormalize);
+KERNRT_EXPORT_OP(filter_logits, kernrt::ffi::FilterLogits);
+KERNRT_EXPORT_OP(top_k, kernrt::ffi::TopK);

@@ -1,36 +1,37 @@
+// How sampling's work is laid over a GPU. No choice here changes a result.
 #pragma once
 
 #include "kernels/common/row_tiling.h"
 #include "kernels/sampling/params.h"
 
+#ifndef X_OCC
+#define X_OCC 1
+#endif
 namespace kernrt::sampling {
 
-inline constexpr int kLanes = 128;
-inline constexpr int kTokensPerLane = 16;
-// What a CTA reads at once.
-inline constexpr int kStepTokens = kLanes * kTokensPerLane;
+// Of a CTA that filters a row.
+inline constexpr int kFilterWarps = 16, kFilterThreads = 32 * kFilterWarps;
 
-struct Config {
-  RowTiling search;  // a CTA for each slice of each row
-  int slice_tokens;
-  RowTiling pick;  // a warp for each row, if rows have several slices
-};
-
-inline int steps_per_row(const Shape& shape) { return greater(ceil_div(shape.vocabulary, kStepTokens), 1); }
-
-// Enough for the finest slices, so that it holds on any GPU.
-inline int64_t scratch_bytes(const Shape& shape) {
-  const int64_t slices = steps_per_row(shape);
-  return slices == 1 ? 0 : shape.rows * slices * int64_t{sizeof(Candidate)};
+// A warp for each slice. CTAs grow only while every SM gets one.
+inline RowTiling tile_slices(int32_t rows, const Shape& shape, const Gpu& gpu) {
+  const int32_t slices = shape.slices();
+  int warps = 1;
+  while (warps < 4 && 2 * warps <= slices && int64_t{rows} * slices / (2 * warps) >= gpu.sm_count) warps *= 2;
+  return slices > warps ? tile_rows(rows, 32 * warps, 1, ceil_div(slices, warps))
+                        : stack_rows(rows, 32 * warps, 1, gpu);
 }
 
-// Slices grow, to spread a CTA's fixed costs, only while several waves of CTAs remain to even out the last.
-inline Config choose(const Shape& shape, const Gpu& gpu) {
-  constexpr int kCtasPerSm = 32, kMaxSteps = 8;
-  const int64_t all_steps = int64_t{shape.rows} * steps_per_row(shape);
-  const int steps = static_cast<int>(clamped<int64_t>(all_steps / (gpu.sm_count * kCtasPerSm), 1, kMaxSteps));
-  return {tile_rows(shape.rows, kLanes, 1, ceil_div(steps_per_row(shape), steps)), steps * kStepTokens,
-          stack_rows(shape.rows, 32, 1, gpu)};
+// The CTAs that share a row's later passes. A small top-k has none.
+inline int choose_cluster(const Input& input, const Gpu& gpu) {
+  constexpr int kMaxCluster = 8, kSmallTopK = 1024;
+  const int32_t top_k = input.count_kept(input.top_k);
+  if (gpu.arch < 90 || (top_k > 0 && top_k <= kSmallTopK)) return 1;
+  int cluster = 1;
+  while (cluster < kMaxCluster && cluster * kFilterWarps < input.shape.slices() &&
+         int64_t{input.shape.rows} * 2 * cluster <= gpu.sm_count) {
+    cluster *= 2;
+  }
+  return cluster;
 }
 
 }  // namespace kernrt::sampling

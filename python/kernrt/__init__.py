@@ -9,7 +9,7 @@ from kernrt._norm import add_rmsnorm, rmsnorm
 from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._plan import Plan
 from kernrt._rope import rope
-from kernrt._sampling import sample
+from kernrt._sampling import filter_logits, renormalize, sample, softmax, top_k
 from kernrt._speculation import build_tree, verify_chain, verify_tree
 
 __version__ = _library_native.call_for_text("kernrt.version")
@@ -21,13 +21,17 @@ __all__ = [
     "append_kv",
     "attention",
     "build_tree",
+    "filter_logits",
     "kv_lens_from_pages",
     "locate_tokens",
     "merge_states",
+    "renormalize",
     "rmsnorm",
     "rope",
     "sample",
     "silu_and_mul",
+    "softmax",
+    "top_k",
     "verify_chain",
     "verify_tree",
 ]

@@ -1,6 +1,9 @@
 import numpy as np
 
 WORD = 2**32
+PROPOSALS = 16
+# Of a share of the mass: the rounding of an exponent of up to 16, of its power, and of their sum.
+ARITHMETIC = 2.0**-19
 
 
 def philox(key, counter):
@@ -14,15 +17,66 @@ def philox(key, counter):
     return np.stack([a, b, c, d], axis=-1)
 
 
-def scores(logits, seed, offset=0, temperature=1.0):
-    """`sample` takes the argmax of each row of these. `logits` is [rows, vocabulary]."""
-    rows, vocabulary = logits.shape
-    seeds, offsets = (np.broadcast_to(value, rows).tolist() for value in (seed, offset))
-    noise = np.empty(logits.shape)
-    for row in range(rows):
-        high, low = divmod(offsets[row] % WORD**2, WORD)
-        stream = row if np.size(seed) == 1 else 0
-        bits = philox(seeds[row] % WORD**2, (np.arange(-(-vocabulary // 4)), stream, low, high))
-        noise[row] = -np.log(-np.log1p(-(bits.ravel()[:vocabulary] + 0.5) / WORD))
-    scaled_noise = np.asarray(temperature).astype(np.float64).reshape(-1, 1) * noise
-    return np.fmax(logits.astype(np.float64), -np.inf) + scaled_noise
+def uniforms(seed, offset, stream):
+    """One for each proposal, and one for the draw among the tokens that stay."""
+    high, low = divmod(offset % WORD**2, WORD)
+    words = philox(seed % WORD**2, (np.arange(PROPOSALS + 1), stream, low, high))
+    return (words[:, 0] * WORD + words[:, 1] >> 11) / 2**53
+
+
+class Row:
+    """One row under its filters. `order` has its candidates, and a prefix of `least` to `most` of them stays.
+
+    The two differ where rounding may decide.
+    """
+
+    def __init__(self, values, temperature=1.0, top_k=0, top_p=1.0, min_p=0.0, joint=False, from_probs=False):
+        values = np.fmax(np.asarray(values).astype(np.float64), 0 if from_probs else -np.inf)
+        with np.errstate(divide="ignore"):
+            logits = np.log(values) if from_probs else values
+        self.order = np.argsort(-values, kind="stable")[: (logits > -np.inf).sum()]
+        self.log_weights = (logits - logits.max()) / (temperature or 1)
+        self.weights = np.exp(self.log_weights)
+        self.top_k = 1 if temperature == 0 else top_k if 0 < top_k < len(values) else 0
+        # fp32 weights, which a filter then rounds to units of at most 2^-30 of their sum.
+        self.error = ARITHMETIC + len(values) * 2.0**-31
+
+        ranked = self.weights[self.order][: self.top_k or None]
+        ahead = (ranked.cumsum() - ranked) / (self.weights if joint else ranked).sum()
+
+        def count(sign):
+            stays = ((top_p == 1) | (ahead < top_p + sign * self.error)) & (
+                ranked >= min_p * (1 - sign * ARITHMETIC)
+            )
+            return max(1, stays.sum())
+
+        self.least, self.most = count(-1), count(1)
+
+    def probabilities(self, count=None):
+        kept, probs = self.order[: count or self.most], np.zeros_like(self.weights)
+        probs[kept] = self.weights[kept] / self.weights[kept].sum()
+        return probs
+
+    def log_probability(self, token):
+        return self.log_weights[token] - np.log(self.weights.sum())
+
+    def possible_tokens(self, uniforms):
+        """What `sample` may draw: one token, unless rounding decides."""
+        possible, places = [], np.full(len(self.weights), len(self.weights))
+        places[self.order] = np.arange(len(self.order))
+        # By slices of 1,024, then by blocks of 8 runs of 4 tokens.
+        walk = np.arange(-(-len(places) // 1024) * 1024).reshape(-1, 8, 32, 4).swapaxes(1, 2).ravel()
+        for uniform in uniforms[: 0 if self.top_k else PROPOSALS]:
+            proposed = self._at(walk[walk < len(places)], uniform, ARITHMETIC)
+            possible += proposed[places[proposed] < self.most].tolist()
+            if (places[proposed] < self.least).all():
+                return possible
+        first, last = (
+            self._at(self.order[:count], uniforms[-1], self.error) for count in (self.least, self.most)
+        )
+        return possible + self.order[places[first[0]] : places[last[-1]] + 1].tolist()
+
+    def _at(self, tokens, share, error):
+        through = self.weights[tokens].cumsum() / self.weights[tokens].sum()
+        first, last = through.searchsorted([share - error, share + error], "right")
+        return tokens[first : last + 1]

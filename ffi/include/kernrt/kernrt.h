@@ -227,6 +227,41 @@ static inline void kernrt_build_tree_args_init(KernrtBuildTreeArgs* fields) {
 KernrtStatus kernrt_build_tree(const KernrtBuildTreeArgs* args, void* stream);
 KernrtStatus kernrt_build_tree_scratch_size(const KernrtBuildTreeArgs* args, int64_t* bytes);
 
+/* Copies the logits that stay, and gives the others -inf. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* logits;
+  /* like logits; written */
+  const DLTensor* out;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* 0 leaves only the greatest; default 1 */
+  double temperature;
+  /* in place of temperature: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* temperatures;
+  /* how many tokens stay, or 0 or less for all; default 0 */
+  int64_t top_k;
+  /* in place of top_k: one element or one a row, int32 or int64; may be NULL */
+  const DLTensor* top_ks;
+  /* a token stays if those ahead of it have less than this share; default 1 */
+  double top_p;
+  /* in place of top_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* top_ps;
+  /* a token stays if it has at least this share of the greatest probability; default 0 */
+  double min_p;
+  /* in place of min_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* min_ps;
+  /* top_p is a share of the whole row, and not of what top_k leaves; default false */
+  int64_t joint;
+} KernrtFilterLogitsArgs;
+void kernrt_filter_logits_defaults(void* fields, size_t struct_size);
+static inline void kernrt_filter_logits_args_init(KernrtFilterLogitsArgs* fields) {
+  kernrt_filter_logits_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_filter_logits(const KernrtFilterLogitsArgs* args, void* stream);
+KernrtStatus kernrt_filter_logits_scratch_size(const KernrtFilterLogitsArgs* args, int64_t* bytes);
+
 /* Finds each request's length: (pages - 1) * page_size + last_page_len, or 0 with no pages. Each array is
  * int32 or int64. */
 typedef struct {
@@ -417,6 +452,37 @@ static inline void kernrt_plan_update_args_init(KernrtPlanUpdateArgs* fields) {
   kernrt_plan_update_defaults(fields, sizeof *fields);
 }
 
+/* Scales the probabilities that stay to a sum of 1, and zeroes the others. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* probs;
+  /* the shape of probs, of any float dtype; written */
+  const DLTensor* out;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* how many tokens stay, or 0 or less for all; default 0 */
+  int64_t top_k;
+  /* in place of top_k: one element or one a row, int32 or int64; may be NULL */
+  const DLTensor* top_ks;
+  /* a token stays if those ahead of it have less than this share; default 1 */
+  double top_p;
+  /* in place of top_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* top_ps;
+  /* a token stays if it has at least this share of the greatest probability; default 0 */
+  double min_p;
+  /* in place of min_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* min_ps;
+  /* top_p is a share of the whole row, and not of what top_k leaves; default false */
+  int64_t joint;
+} KernrtRenormalizeArgs;
+void kernrt_renormalize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_renormalize_args_init(KernrtRenormalizeArgs* fields) {
+  kernrt_renormalize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_renormalize(const KernrtRenormalizeArgs* args, void* stream);
+KernrtStatus kernrt_renormalize_scratch_size(const KernrtRenormalizeArgs* args, int64_t* bytes);
+
 /* out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. */
 typedef struct {
   size_t struct_size;
@@ -463,27 +529,47 @@ static inline void kernrt_rope_args_init(KernrtRopeArgs* fields) {
 KernrtStatus kernrt_rope(const KernrtRopeArgs* args, void* stream);
 KernrtStatus kernrt_rope_scratch_size(const KernrtRopeArgs* args, int64_t* bytes);
 
-/* Draws a token from softmax(logits / temperature) for each row, or -1 if all are NaN or -inf. */
+/* Draws a token from each row's softmax, after its filters, or -1 if all are NaN or -inf. */
 typedef struct {
   size_t struct_size;
   /* [..., vocabulary], float16, bfloat16 or float32 */
   const DLTensor* logits;
-  /* [...], int32; written */
+  /* [...], or the shape of indices; int32; written */
   const DLTensor* out;
   /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
   const DLTensor* scratch;
   /* any 64 bits; a seed that rows share is mixed with the row's number; default 0 */
   int64_t seed;
-  /* in place of seed: [...] or one element, of 32- or 64-bit integers; may be NULL */
+  /* in place of seed: one element or one a row, of 32- or 64-bit integers; may be NULL */
   const DLTensor* seeds;
   /* any 64 bits; advance it for each draw with the same seed; default 0 */
   int64_t offset;
-  /* in place of offset: [...] or one element, of 32- or 64-bit integers; may be NULL */
+  /* in place of offset: one element or one a row, of 32- or 64-bit integers; may be NULL */
   const DLTensor* offsets;
-  /* 0 takes the greatest logit; default 1 */
+  /* 0 leaves only the greatest; default 1 */
   double temperature;
-  /* in place of temperature: [...] or one element, of any float dtype; may be NULL */
+  /* in place of temperature: one element or one a row, of any float dtype; may be NULL */
   const DLTensor* temperatures;
+  /* how many tokens stay, or 0 or less for all; default 0 */
+  int64_t top_k;
+  /* in place of top_k: one element or one a row, int32 or int64; may be NULL */
+  const DLTensor* top_ks;
+  /* a token stays if those ahead of it have less than this share; default 1 */
+  double top_p;
+  /* in place of top_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* top_ps;
+  /* a token stays if it has at least this share of the greatest probability; default 0 */
+  double min_p;
+  /* in place of min_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* min_ps;
+  /* top_p is a share of the whole row, and not of what top_k leaves; default false */
+  int64_t joint;
+  /* the rows hold probabilities, which need not sum to 1; default false */
+  int64_t from_probs;
+  /* for each draw, the number of its row, or -1; int32 or int64; may be NULL */
+  const DLTensor* indices;
+  /* like out, float32: the token's log-probability before the filters; written; may be NULL */
+  const DLTensor* logprobs;
 } KernrtSampleArgs;
 void kernrt_sample_defaults(void* fields, size_t struct_size);
 static inline void kernrt_sample_args_init(KernrtSampleArgs* fields) {
@@ -506,6 +592,60 @@ static inline void kernrt_silu_and_mul_args_init(KernrtSiluAndMulArgs* fields) {
 }
 KernrtStatus kernrt_silu_and_mul(const KernrtSiluAndMulArgs* args, void* stream);
 KernrtStatus kernrt_silu_and_mul_scratch_size(const KernrtSiluAndMulArgs* args, int64_t* bytes);
+
+/* The probabilities that sample draws with: the softmax over the tokens that stay, and zeros. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* logits;
+  /* the shape of logits, of any float dtype; written */
+  const DLTensor* out;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* 0 leaves only the greatest; default 1 */
+  double temperature;
+  /* in place of temperature: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* temperatures;
+  /* how many tokens stay, or 0 or less for all; default 0 */
+  int64_t top_k;
+  /* in place of top_k: one element or one a row, int32 or int64; may be NULL */
+  const DLTensor* top_ks;
+  /* a token stays if those ahead of it have less than this share; default 1 */
+  double top_p;
+  /* in place of top_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* top_ps;
+  /* a token stays if it has at least this share of the greatest probability; default 0 */
+  double min_p;
+  /* in place of min_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* min_ps;
+  /* top_p is a share of the whole row, and not of what top_k leaves; default false */
+  int64_t joint;
+} KernrtSoftmaxArgs;
+void kernrt_softmax_defaults(void* fields, size_t struct_size);
+static inline void kernrt_softmax_args_init(KernrtSoftmaxArgs* fields) {
+  kernrt_softmax_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_softmax(const KernrtSoftmaxArgs* args, void* stream);
+KernrtStatus kernrt_softmax_scratch_size(const KernrtSoftmaxArgs* args, int64_t* bytes);
+
+/* The k greatest of each row, in falling order and with the lower id first among equals. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., k], of the dtype of x; -inf where ids is -1; written */
+  const DLTensor* values;
+  /* [..., k], int32; -1 once only NaN and -inf remain; written */
+  const DLTensor* ids;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+} KernrtTopKArgs;
+void kernrt_top_k_defaults(void* fields, size_t struct_size);
+static inline void kernrt_top_k_args_init(KernrtTopKArgs* fields) {
+  kernrt_top_k_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_top_k(const KernrtTopKArgs* args, void* stream);
+KernrtStatus kernrt_top_k_scratch_size(const KernrtTopKArgs* args, int64_t* bytes);
 
 /* Accepts a prefix of each request's drafts and draws one more token, so that all follow the target's
  * distribution. Each array of indices is int32 or int64. */
