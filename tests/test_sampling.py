@@ -22,11 +22,11 @@ def assert_drawn(tokens, logits, indices=None, **options):
     rows = logits.reshape(-1, logits.shape[-1])
     for draw, token in enumerate(tokens.ravel()):
         own = {"offset": 0} | options_of(draw, options)
-        uniforms = reference.uniforms(
+        shares = reference.shares(
             own.pop("seed"), own.pop("offset"), draw if np.size(options["seed"]) == 1 else 0
         )
         row = reference.Row(rows[draw if indices is None else indices.flat[draw]], **own)
-        assert token in row.possible_tokens(uniforms), f"draw {draw} with {own}"
+        assert token in row.possible_tokens(*shares), f"draw {draw} with {own}"
 
 
 def test_reference_philox_gives_the_published_answers():

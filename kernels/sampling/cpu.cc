@@ -18,14 +18,14 @@ void summarise_and_visit(const Input& input, Body body) {
 Rank draw_token(const CpuRow& row, const RandomBits& random) {
   const Distribution& distribution = row.distribution;
   if (distribution.is_certain()) return row.first();
-  if (!distribution.options.filter()) return row.draw(uniform_of(random, 0));
+  if (!distribution.options.filter()) return row.draw({random, 0});
   const Rank floor = row.floor();
   CpuSelector selector(row, floor);
   const Kept kept = apply_filters(selector, distribution, floor);
-  for (int proposal = 0; proposal < kProposals && distribution.options.top_k == 0; ++proposal) {
-    if (const Rank drawn = row.draw(uniform_of(random, proposal)); drawn >= kept.prefix.last) return drawn;
+  for (uint32_t proposal = 0; proposal < kProposals && distribution.options.top_k == 0; ++proposal) {
+    if (const Rank drawn = row.draw({random, proposal}); drawn >= kept.prefix.last) return drawn;
   }
-  return draw_kept(selector, row.shape.vocabulary, kept, uniform_of(random, kProposals));
+  return draw_kept(selector, row.shape.vocabulary, kept, share_of_kept(random));
 }
 
 Cutoff cutoff_of(const FilterParams& params, CpuRow& row) {

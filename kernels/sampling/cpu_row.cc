@@ -13,32 +13,28 @@ Summary summary_of(const Shape& shape, float temperature, float* values, int cou
 }
 
 Distribution total_up(const Shape& shape, const Options& options, std::span<const Summary> summaries) {
-  Distribution row(shape, options, {std::ranges::max(summaries, {}, &Summary::top).top, 0.f});
+  Distribution row(shape, options);
+  row.set_top(std::ranges::max(summaries, {}, &Summary::top).top);
   double mass = 0;
   for (const Summary& summary : summaries) mass += summary.mass * row.weigher(summary.top);
   row.total.mass = static_cast<float>(mass);
   return row;
 }
 
-// Takes the mass before it off `target`. If rounding has left that beyond them all, the heaviest.
+// Where the sum of some masses passes a share of their total.
 template <class Mass>
-int32_t pick(int32_t count, double& target, Mass mass_of) {
-  int32_t heaviest = 0;
-  float most = 0.f;
-  for (int32_t at = 0; at < count; ++at) {
-    const float mass = mass_of(at);
-    if (mass > target) return at;
-    target -= mass;
-    if (mass > most) heaviest = at, most = mass;
-  }
-  target = INFINITY;
-  return heaviest;
+int32_t pick(int32_t count, float share, Mass mass_of) {
+  double total = 0, through = 0;
+  for (int32_t at = 0; at < count; ++at) total += mass_of(at);
+  int32_t at = 0;
+  while (at < count - 1 && (through += mass_of(at)) <= share * total) ++at;
+  return at;
 }
 
 }  // namespace
 
 void weigh_values(const Shape& shape, float temperature, float top, float* values, int count) {
-  const Weigher weigher(shape.of_probs, temperature, top);
+  const Weigher weigher = Weigher(shape.of_probs, temperature).under(top);
   simd::vectorised([&] {
     if (shape.of_probs) {
       return weigher.with_form([&](auto weigh) { std::transform(values, values + count, values, weigh); });
@@ -83,18 +79,21 @@ Rank CpuRow::first() const {
   return distribution.ranking.of(top, slice * kSliceTokens + at);
 }
 
-Rank CpuRow::draw(double share) const {
-  const Weigher& weigher = distribution.weigher;
-  double target = share * distribution.total.mass;
-  const int32_t slice = pick(shape.slices(), target,
-                             [&](int32_t at) { return summaries[at].mass * weigher(summaries[at].top); });
-  CpuValues::Slice loaded;
+Rank CpuRow::draw(const Shares& shares) const {
+  const int32_t slice = pick(shape.slices(), shares.slice, [&](int32_t at) {
+    return summaries[at].mass * distribution.weigher(summaries[at].top);
+  });
+  CpuValues::Slice loaded, weights;
   const int count = values.load(slice, loaded);
-  auto offset_of = [](int32_t at) { return token_of(0, at / kBlockTokens, at % kBlockTokens); };
+  std::copy_n(loaded, count, weights);
+  weigh_values(shape, distribution.options.temperature, summaries[slice].top, weights, count);
+  float masses[kSliceBlocks] = {};
+  for (int at = 0; at < count; ++at) masses[at % kRunStride / kRunTokens] += weights[at];
+  const int32_t block = pick(kSliceBlocks, shares.block, [&](int32_t at) { return masses[at]; });
   const int32_t offset =
-      offset_of(pick(lesser(kSliceTokens, count / kRunTokens * kBlockTokens), target, [&](int32_t at) {
-        return offset_of(at) < count ? weigher(loaded[offset_of(at)]) : 0.f;
-      }));
+      token_of(0, block, pick(kBlockTokens, shares.token, [&](int32_t at) {
+                 return token_of(0, block, at) < count ? weights[token_of(0, block, at)] : 0.f;
+               }));
   return distribution.ranking.of(loaded[offset], slice * kSliceTokens + offset);
 }
 

@@ -50,8 +50,7 @@ class CpuRow {
 
   // The first of the greatest.
   Rank first() const;
-  // The token at which the mass passes a share of the total, going by slices, blocks and their tokens.
-  Rank draw(double share) const;
+  Rank draw(const Shares& shares) const;
   // No later token plays a part in the filters.
   Rank floor() const;
 

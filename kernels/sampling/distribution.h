@@ -51,21 +51,31 @@ class Ranking {
   KERNRT_HD float value_of(Rank rank) const { return value_with(static_cast<uint32_t>(rank >> id_bits_)); }
   KERNRT_HD int32_t token_of(Rank rank) const { return static_cast<int32_t>(~rank) & id_mask(); }
 
+  // Whether all tokens of its value are at or above it.
+  KERNRT_HD bool is_last_of_value(Rank rank) const { return (rank & id_mask()) == 0; }
+  KERNRT_HD int id_bits() const { return id_bits_; }
+
  private:
   KERNRT_HD int32_t id_mask() const { return (1 << id_bits_) - 1; }
 
   int id_bits_;
 };
 
-// From a value to its weight, which is 1 for `top`. A temperature of 0 weighs as 1 does.
+// From a value to its weight, which is 1 for some greatest value. A temperature of 0 weighs as 1 does.
 class Weigher {
  public:
-  KERNRT_HD Weigher(bool of_probs, float temperature, float top)
+  KERNRT_HD Weigher(bool of_probs, float temperature)
       : of_probs_(of_probs),
-        top_(fmaxf(top, least_candidate(of_probs))),
         rate_(fminf((of_probs ? 1.f : std::numbers::log2e_v<float>) / (temperature > 0.f ? temperature : 1.f),
-                    1e38f)),
-        inverse_(of_probs ? 1.f / top_ : 0.f) {}
+                    1e38f)) {}
+
+  // Comes before any other use.
+  KERNRT_HD Weigher under(float top) const {
+    Weigher weigher = *this;
+    weigher.top_ = fmaxf(top, least_candidate(of_probs_));
+    if (of_probs_) weigher.inverse_ = 1.f / weigher.top_;
+    return weigher;
+  }
 
   KERNRT_HD float operator()(float value) const {
     return !of_probs_ ? of_logit(value) : rate_ == 1.f ? ratio(value) : of_tempered(value);
@@ -116,7 +126,7 @@ class Weigher {
   }
 
   bool of_probs_;
-  float top_, rate_, inverse_;
+  float rate_, top_ = 0.f, inverse_ = 0.f;
 };
 
 // A weight in units of 1 / scale.
@@ -133,18 +143,20 @@ KERNRT_HD float scale_for(float mass) {
   return std::bit_cast<float>(((2u * 127 + 30) << 23) - (std::bit_cast<uint32_t>(mass) & 0x7f800000));
 }
 
-// One row, once its summaries are added up.
+// One row. `total` is the sum of its summaries.
 struct Distribution {
   Options options;
   Summary total;
   Weigher weigher;
   Ranking ranking;
 
-  KERNRT_HD Distribution(const Shape& shape, const Options& options, Summary total)
-      : options(options),
-        total(total),
-        weigher(shape.of_probs, options.temperature, total.top),
-        ranking(shape.vocabulary) {}
+  KERNRT_HD Distribution(const Shape& shape, const Options& options)
+      : options(options), weigher(shape.of_probs, options.temperature), ranking(shape.vocabulary) {}
+
+  KERNRT_HD void set_top(float top) {
+    total.top = top;
+    weigher = weigher.under(top);
+  }
 
   KERNRT_HD bool is_empty() const { return total.top == -INFINITY; }
   // All the probability is the first token's.
@@ -160,9 +172,20 @@ struct Distribution {
 // A filter that only weighs is first tried on this many draws from the whole row.
 inline constexpr int kProposals = 16;
 
-// From 0 up to 1. Proposals have the first numbers, and a draw among the tokens that stay has kProposals.
-KERNRT_HD double uniform_of(const RandomBits& random, uint32_t number) {
-  const PhiloxWords bits = random.of_quad(number);
+// A proposal takes a slice by its mass, a block of that, and a token of that. Each share is from 0 up to 1.
+struct Shares {
+  float slice, block, token;
+
+  KERNRT_HD Shares(const RandomBits& random, uint32_t proposal) {
+    const PhiloxWords bits = random.of_quad(proposal);
+    auto share = [&](int word) { return static_cast<float>(bits.words[word] >> 8) * 0x1p-24f; };
+    slice = share(0), block = share(1), token = share(2);
+  }
+};
+
+// For a draw among the tokens that stay.
+KERNRT_HD double share_of_kept(const RandomBits& random) {
+  const PhiloxWords bits = random.of_quad(kProposals);
   return static_cast<double>((uint64_t{bits.words[0]} << 32 | bits.words[1]) >> 11) * 0x1p-53;
 }
 

@@ -6,12 +6,14 @@ namespace {
 
 __global__ void __launch_bounds__(kFilterThreads, X_OCC)
     find_cutoffs(const __grid_constant__ FilterParams params) {
-  const uint32_t index = this_row();
-  wait_for_predecessor();
-  if (index >= params.input.shape.rows) return;
+  if (this_row() >= params.input.shape.rows) return wait_for_predecessor();
+  see_inputs();
+  const int32_t index = latest_row_first(params.input.shape);
   const BlockTops tops(params.input, index, index);
-  tops.prefetch();
   Row row(params.input, index, index);
+  wait_for_predecessor();
+  tops.prefetch();
+  row.add_up_summaries();
   Distribution& distribution = row.distribution;
   Cutoff cutoff = cutoff_without_filters(distribution);
   if (cutoff.factor > 0.f) keep_first_if_certain(params, distribution);
@@ -40,7 +42,13 @@ __device__ __forceinline__ void store_block(const FilterParams& params, T* out, 
       }
     }();
     if (params.out_aligned && count >= kRunTokens) {
+      // As a stream, which leaves L2 to the rows that are yet to be read.
+#ifdef X_PLAIN_STORE
       *reinterpret_cast<std::remove_const_t<decltype(words)>*>(out + start) = words;
+#else
+      __stcs(reinterpret_cast<std::remove_const_t<decltype(words)>*>(out + start), words);
+#endif
+
       continue;
     }
     T elements[kRunTokens];
@@ -56,8 +64,8 @@ template <class T>
 __global__ void __launch_bounds__(kRowCtaThreads) write_slices(const __grid_constant__ FilterParams params) {
   const Input& input = params.input;
   const Shape& shape = input.shape;
-  // The last rows come first, since L2 may still hold them.
-  const uint32_t index = shape.rows - 1 - this_row();
+  // Back the way that the pass before went.
+  const uint32_t index = input.block_tops != nullptr ? this_row() : latest_row_first(shape);
   const auto slice = static_cast<int32_t>(this_item() / kWarpSize);
   wait_for_predecessor();
   if (this_row() >= shape.rows || slice >= shape.slices()) return;
@@ -78,7 +86,7 @@ __global__ void __launch_bounds__(kRowCtaThreads) write_slices(const __grid_cons
     for (int at = 0; at < kBlockTokens; ++at)
       block[at] = isnan(cutoff.factor) ? NAN : stays(at) ? block[at] : -INFINITY;
   } else {
-    Weigher(shape.of_probs, temperature, cutoff.top).with_form([&](auto weigh) {
+    Weigher(shape.of_probs, temperature).under(cutoff.top).with_form([&](auto weigh) {
 #pragma unroll
       for (int at = 0; at < kBlockTokens; ++at)
         block[at] = (stays(at) ? weigh(block[at]) : 0.f) * cutoff.factor;
@@ -90,13 +98,15 @@ __global__ void __launch_bounds__(kRowCtaThreads) write_slices(const __grid_cons
 // Where no row has a filter, a warp is enough.
 __global__ void __launch_bounds__(kRowCtaThreads) total_rows(const __grid_constant__ FilterParams params) {
   const uint32_t index = this_row();
-  wait_for_predecessor();
-  if (index >= params.input.shape.rows) return;
+  if (index >= params.input.shape.rows) return wait_for_predecessor();
+  see_inputs();
   Row row(params.input, index, index);
+  wait_for_predecessor();
+  row.add_up_summaries();
   Distribution& distribution = row.distribution;
   Cutoff cutoff = cutoff_without_filters(distribution);
   if (cutoff.factor > 0.f && keep_first_if_certain(params, distribution))
-    cutoff = {distribution.ranking.of(cutoff.top, row.first().token), cutoff.top, 1.f};
+    cutoff = {distribution.ranking.of(cutoff.top, row.first_token()), cutoff.top, 1.f};
   if (lane_id() == 0) params.cutoffs[index] = cutoff;
 }
 

@@ -71,7 +71,7 @@ KERNRT_HD Rank min_p_floor(const Distribution& row) {
 // No later token plays a part in the filters, given a value that top-k's tokens all reach.
 KERNRT_HD Rank floor_of(const Distribution& row, int32_t vocabulary, float top_k_floor) {
   const Options& options = row.options;
-  const Rank floor = row.ranking.last_of(fmaxf(top_k_floor, -FLT_MAX));
+  const Rank floor = row.ranking.last_of(fmaxf(fmaxf(top_k_floor, row.total.bottom), -FLT_MAX));
   if (options.top_p == 1.f) return greater(floor, min_p_floor(row));
   if (follows_top_k(options)) return floor;
   // All tokens under this weight together have less than half of what top-p drops.
@@ -122,9 +122,9 @@ KERNRT_HD void weigh_kept(Selector& selector, int32_t vocabulary, Kept& kept) {
 }
 
 template <class Selector>
-KERNRT_HD Rank draw_kept(Selector& selector, int32_t vocabulary, Kept kept, double uniform) {
+KERNRT_HD Rank draw_kept(Selector& selector, int32_t vocabulary, Kept kept, double share) {
   weigh_kept(selector, vocabulary, kept);
-  const uint32_t mass = kept.prefix.mass, before = lesser(static_cast<uint32_t>(uniform * mass), mass - 1);
+  const uint32_t mass = kept.prefix.mass, before = lesser(static_cast<uint32_t>(share * mass), mass - 1);
   return selector.shortest_prefix(kept.prefix.last, kept.scale, before + 1).last;
 }
 

@@ -62,9 +62,11 @@ struct FloatOption {
   }
 };
 
-// `mass` is the sum of the slice's weights, where its greatest value has weight 1.
-struct alignas(8) Summary {
-  float top, mass;
+struct alignas(16) Summary {
+  float top;
+  float mass;                // the sum of the weights, where `top` has weight 1
+  float bottom = -INFINITY;  // no candidate is under it
+  int32_t token = kNoToken;  // what a draw from this slice gives, if the first pass draws
 };
 
 // What all the ops read, and the summaries of it.

@@ -8,39 +8,46 @@
 namespace kernrt::sampling {
 namespace {
 
-__device__ void write_token(const SampleParams& params, int32_t row, int32_t token, float log_probability) {
-  *params.tokens.at<int32_t>(row) = token;
-  if (params.logprobs) *params.logprobs.at<float>(row) = log_probability;
-}
-
-// Calls `draw_filtered(row, random)` for a row that needs it. One thread writes, after `sync()`: the results
-// may take the place of an option.
-template <class DrawFiltered, class Sync>
+// Calls `draw(row)` for a row that has a token. One thread writes, after `sync()`: the results may take the
+// place of an option.
+template <class Draw, class Sync>
 __device__ __forceinline__ void sample_row(const SampleParams& params, int32_t index, int32_t source,
-                                           DrawFiltered draw_filtered, Sync sync) {
-  Row::Draw drawn{0.f, kNoToken};
+                                           const BlockTops& tops, Draw draw, Sync sync) {
+  int32_t* out = params.tokens.at<int32_t>(index);
+  Row row(params.input, index, greater(source, 0));
+  const bool is_valid = source >= 0 && row.distribution.options.are_valid();
+  int32_t token = kNoToken;
   float log_probability = NAN;
-  if (source >= 0) {
-    const RandomBits random = params.seeds.of_row(index);
-    const Row row(params.input, index, source);
-    const Distribution& distribution = row.distribution;
-    if (distribution.options.are_valid() && !distribution.is_empty()) {
-      drawn = distribution.is_certain() ? row.first() : draw_filtered(row, random);
-      if (params.logprobs) log_probability = distribution.log_probability(drawn.value);
-    }
+  wait_for_predecessor();
+  if (is_valid) tops.prefetch();
+  if (is_valid) row.add_up_summaries();
+  if (is_valid && !row.distribution.is_empty()) {
+    token = draw(row);
+    if (params.logprobs) log_probability = row.distribution.log_probability(row.values[token]);
   }
   sync();
-  if (threadIdx.x == 0 && blockIdx.x == 0) write_token(params, index, drawn.token, log_probability);
+  if (threadIdx.x != 0 || blockIdx.x != 0) return;
+  *out = token;
+  if (params.logprobs) *params.logprobs.at<float>(index) = log_probability;
 }
 
+// Where draws share summaries, the first pass cannot have made them.
+template <bool kWasDrawn>
 __global__ void __launch_bounds__(kRowCtaThreads) draw_plainly(const __grid_constant__ SampleParams params) {
   const uint32_t index = this_row();
-  wait_for_predecessor();
-  if (index >= params.input.shape.rows) return;
-  sample_row(
-      params, index, params.input.source_of(index),
-      [](const Row& row, const RandomBits& random) { return row.draw(uniform_of(random, 0)); },
-      [] { __syncwarp(); });
+  if (index >= params.input.shape.rows) return wait_for_predecessor();
+  see_inputs();
+  const Shares shares(params.seeds.of_row(index), 0);
+  auto draw = [&](const Row& row) {
+    const bool is_certain = row.distribution.is_certain();
+    if constexpr (kWasDrawn) {
+      return row.summaries[is_certain ? row.top_slice() : row.draw_slice(shares)].token;
+    } else {
+      float block[kBlockTokens];
+      return is_certain ? row.first_token() : row.draw(shares, block);
+    }
+  };
+  sample_row(params, index, params.input.source_of(index), BlockTops{}, draw, [] { __syncwarp(); });
 }
 
 constexpr int kTestedAtOnce = 4;
@@ -93,27 +100,33 @@ __device__ __forceinline__ void weigh_ahead(const Row& row, const int (&tested)[
 }
 
 // The first proposal that stays, or 0. Then `floor` has risen above them all.
-__device__ __forceinline__ Rank try_proposals(const Row& row, const RandomBits& random, Rank& floor) {
+__device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shares, Rank& floor) {
   static_assert(kProposals == kFilterWarps);
   TeamStorage& storage = Team::storage();
   const Distribution& distribution = row.distribution;
-  int32_t ties;
-  const Row::Draw own = row.draw(uniform_of(random, warp_id()), &ties);
+  float block[kBlockTokens];
+  const int32_t token = row.draw(shares, block), offset = token % kSliceTokens - token_of(0, lane_id(), 0);
+  const float value = row.values[token];
+  int32_t ties = 0;
+#pragma unroll
+  for (int at = 0; at < kBlockTokens; ++at) ties += block[at] == value && token_of(0, 0, at) < offset;
+  ties = __reduce_add_sync(kAllLanes, ties);
   if (lane_id() == 0) {
-    storage.proposals[threadIdx.x / kWarpSize] = distribution.ranking.of(own.value, own.token);
+    storage.proposals[threadIdx.x / kWarpSize] = distribution.ranking.of(value, token);
     storage.ties_before[threadIdx.x / kWarpSize] = ties;
   }
   __syncthreads();
 
   // A proposal matters only if it is ahead of all before it, since those will have failed.
-  floor = min_p_floor(distribution);
-  uint32_t contenders = 0;
+  const Rank least = min_p_floor(distribution), own = storage.proposals[lane_id() % kProposals];
+  Rank best = own;
 #pragma unroll
-  for (int at = 0; at < kProposals; ++at) {
-    if (storage.proposals[at] < floor) continue;
-    contenders |= 1u << at;
-    floor = storage.proposals[at] + 1;
-  }
+  for (int distance = 1; distance < kProposals; distance *= 2)
+    best = greater(best, __shfl_up_sync(kAllLanes, best, distance, kProposals));
+  const Rank before = __shfl_up_sync(kAllLanes, best, 1);
+  uint32_t contenders =
+      __ballot_sync(kAllLanes, lane_id() < kProposals && own >= least && (lane_id() == 0 || own > before));
+  floor = __shfl_sync(kAllLanes, best, kProposals - 1) + 1;
   if (contenders != 0 && distribution.options.top_p == 1.f) return storage.proposals[__ffs(contenders) - 1];
 
   const float scale = scale_for(distribution.total.mass);
@@ -137,24 +150,26 @@ __device__ __forceinline__ Rank try_proposals(const Row& row, const RandomBits& 
 
 __global__ void __launch_bounds__(kFilterThreads, X_OCC)
     draw_with_filters(const __grid_constant__ SampleParams params) {
-  const uint32_t index = this_row();
-  wait_for_predecessor();
-  if (index >= params.input.shape.rows) return;
-  const int32_t source = params.input.source_of(index), vocabulary = params.input.shape.vocabulary;
+  if (this_row() >= params.input.shape.rows) return wait_for_predecessor();
+  see_inputs();
+  const int32_t index = latest_row_first(params.input.shape), source = params.input.source_of(index);
   const BlockTops tops(params.input, index, greater(source, 0));
-  if (source >= 0) tops.prefetch();
-  auto draw_filtered = [&](const Row& row, const RandomBits& random) {
+  const RandomBits random = params.seeds.of_row(index);
+  const Shares shares(random, warp_id());
+  const double share = share_of_kept(random);
+  auto draw = [&](const Row& row) {
     const Distribution& distribution = row.distribution;
-    Rank floor = 0, drawn = distribution.options.top_k > 0 ? 0 : try_proposals(row, random, floor);
+    if (distribution.is_certain()) return row.first_token();
+    Rank floor = 0, drawn = distribution.options.top_k > 0 ? 0 : try_proposals(row, shares, floor);
     if (drawn == 0) {
       with_selector(row, tops, floor, [&](auto& selector, Rank least) {
-        drawn = draw_kept(selector, vocabulary, apply_filters(selector, distribution, least),
-                          uniform_of(random, kProposals));
+        drawn =
+            draw_kept(selector, row.shape.vocabulary, apply_filters(selector, distribution, least), share);
       });
     }
-    return Row::Draw{distribution.ranking.value_of(drawn), distribution.ranking.token_of(drawn)};
+    return distribution.ranking.token_of(drawn);
   };
-  sample_row(params, index, source, draw_filtered,
+  sample_row(params, index, source, tops, draw,
              [] { gridDim.x > 1 ? sync_cluster_after_reads() : __syncthreads(); });
 }
 
@@ -163,11 +178,14 @@ __global__ void __launch_bounds__(kFilterThreads, X_OCC)
 void run_cuda(const SampleParams& params, const Stream& stream) {
   const Input& input = params.input;
   if (input.shape.rows == 0) return;
-  launch_summarise(input, stream);
-  if (input.block_tops == nullptr)
-    return launch<draw_plainly>(launch_shape(stack_rows(input.shape.rows, kWarpSize, 1, stream.gpu)), stream,
-                                params);
-  launch<draw_with_filters>(team_shape(input.shape.rows, choose_cluster(input, stream.gpu)), stream, params);
+  const bool filters = input.block_tops != nullptr, draws_first = !filters && !input.summarises_sources;
+  launch_summarise(input, stream, draws_first ? &params.seeds : nullptr);
+  if (filters)
+    return launch<draw_with_filters>(team_shape(input.shape.rows, choose_cluster(input, stream.gpu)), stream,
+                                     params);
+  const LaunchShape shape = launch_shape(stack_rows(input.shape.rows, kWarpSize, 1, stream.gpu));
+  draws_first ? launch<draw_plainly<true>>(shape, stream, params)
+              : launch<draw_plainly<false>>(shape, stream, params);
 }
 
 }  // namespace kernrt::sampling

@@ -8,11 +8,28 @@
 
 namespace kernrt::sampling {
 
-// The count goes on beyond the list's end.
-template <class T>
-__device__ __forceinline__ void append(T (&list)[kListTokens], uint32_t& count, T entry) {
-  const uint32_t at = atomicAdd(&count, 1u);
-  if (at < kListTokens) list[at] = entry;
+// Appends `entry(i)` for each bit i of `chosen`. The count goes on beyond the list's end.
+template <int kBits, class T, class Entry>
+__device__ __forceinline__ void append(T (&list)[kListTokens], uint32_t& count, uint32_t chosen,
+                                       Entry entry) {
+  if (chosen == 0) return;
+  uint32_t at = atomicAdd(&count, __popc(chosen));
+  if (at + __popc(chosen) > kListTokens) return;
+#pragma unroll
+  for (int bit = 0; bit < kBits; ++bit) {
+    if (chosen & 1u << bit) list[at++] = entry(bit);
+  }
+}
+
+template <int kCount>
+__device__ __forceinline__ uint32_t bits_within(const float (&values)[kCount], float low,
+                                                float high = INFINITY) {
+  uint32_t bits = 0;
+#pragma unroll
+  for (int at = 0; at < kCount; ++at) {
+    if (values[at] >= low && values[at] <= high) bits |= 1u << at;
+  }
+  return bits;
 }
 
 // So few tokens that each has a thread, in their order.
@@ -78,9 +95,18 @@ class RadixSelector {
                          if (lists && threadIdx.x == 0) storage.listed_tokens = 0;
                          bool fits = false;
                          const Crossing crossing = team_.tally(rest, [&] {
+                           const int key_shift = window.shift - row.ranking.id_bits();
+                           if (pass == 0 && key_shift >= 0 && goes_by_values(last)) {
+                             const uint32_t first_key = key_of(row.total.top);
+                             return measure_values(last, scale, [&](bool within, float value, uint32_t mass) {
+                               const uint32_t bin = (first_key - key_of(value)) >> key_shift;
+                               if (within) atomicAdd(&storage.bins[bin], mass);
+                             });
+                           }
                            for_each_within(listed, window.last, window.first, [&](Rank rank, float value) {
                              atomicAdd(&storage.bins[window.bin_of(rank)], measure(row, value, scale));
-                             if (lists) append(storage.list, storage.listed_tokens, rank);
+                             if (lists)
+                               append<1>(storage.list, storage.listed_tokens, 1, [&](int) { return rank; });
                            });
                            if (!lists) return;
                            __syncthreads();
@@ -93,8 +119,12 @@ class RadixSelector {
 
   __device__ __forceinline__ uint32_t mass_of(Rank last, float scale) const {
     uint32_t mass[1] = {};
-    for_each_within(listed_, last, row_.distribution.first_rank(),
-                    [&](Rank, float value) { mass[0] += measure(row_.distribution, value, scale); });
+    if (goes_by_values(last)) {
+      measure_values(last, scale, [&](bool within, float, uint32_t added) { mass[0] += within ? added : 0; });
+    } else {
+      for_each_within(listed_, last, row_.distribution.first_rank(),
+                      [&](Rank, float value) { mass[0] += measure(row_.distribution, value, scale); });
+    }
     team_.add_up(mass);
     return mass[0];
   }
@@ -105,6 +135,26 @@ class RadixSelector {
   }
 
  private:
+  __device__ bool goes_by_values(Rank last) const {
+    return !listed_ && row_.distribution.ranking.is_last_of_value(last);
+  }
+
+  // For a pass that may take most of the row, with no branch and no 64-bit rank. Calls `body(within, value,
+  // mass)`.
+  template <class Body>
+  __device__ __forceinline__ void measure_values(Rank last, float scale, Body body) const {
+    const float low = row_.distribution.ranking.value_of(last);
+    team_.for_each_slice(row_, low, [&](int, const float (&block)[kBlockTokens]) {
+      auto measure_by = [&](auto mass_of) {
+#pragma unroll
+        for (float value : block) body(value >= low, value, mass_of(value));
+      };
+      if (scale == kByCount) return measure_by([](float) { return 1u; });
+      row_.distribution.weigher.with_form(
+          [&](auto weigh) { measure_by([&](float value) { return units(weigh(value), scale); }); });
+    });
+  }
+
   template <class Body>
   __device__ __forceinline__ void for_each_within(bool listed, Rank last, Rank first, Body body) const {
     const Ranking& ranking = row_.distribution.ranking;
@@ -118,23 +168,11 @@ class RadixSelector {
     }
     const float low = ranking.value_of(last), high = ranking.value_of(first);
     team_.for_each_slice(row_, low, [&](int slice, const float (&block)[kBlockTokens]) {
-      uint32_t hits = 0;
-#pragma unroll
-      for (int at = 0; at < kBlockTokens; ++at) hits |= block[at] >= low && block[at] <= high ? 1u << at : 0;
-      auto visit = [&](int at, float value) {
-        const Rank rank = ranking.of(value, token_of(slice, lane_id(), at));
-        if (rank >= last && rank <= first) body(rank, value);
-      };
-      // Where hits are few, a lane visits only its own. It reads them again, since registers have no index.
-      constexpr int kSparse = 3;
-      if (__reduce_max_sync(kAllLanes, __popc(hits)) <= kSparse) {
-        for (; hits != 0; hits &= hits - 1)
-          visit(__ffs(hits) - 1, row_.values[token_of(slice, lane_id(), __ffs(hits) - 1)]);
-        return;
-      }
-#pragma unroll
-      for (int at = 0; at < kBlockTokens; ++at) {
-        if (hits & 1u << at) visit(at, block[at]);
+      // A lane visits only its own hits. It reads them again, since registers have no index.
+      for (uint32_t hits = bits_within(block, low, high); hits != 0; hits &= hits - 1) {
+        const int32_t token = token_of(slice, lane_id(), __ffs(hits) - 1);
+        const float value = row_.values[token];
+        if (const Rank rank = ranking.of(value, token); rank >= last && rank <= first) body(rank, value);
       }
     });
   }
@@ -147,31 +185,37 @@ class RadixSelector {
 // The maxima of a row's blocks.
 class BlockTops {
  public:
+  BlockTops() = default;
   __device__ BlockTops(const Input& input, int32_t row, int32_t source)
       : tops_(input.block_tops + input.first_slice(row, source) * kSliceBlocks),
         count_(input.shape.slices() * kSliceBlocks) {}
 
   // So that they arrive with the summaries.
   __device__ void prefetch() const {
-    if (const int at = threadIdx.x * 8; at < count_)
+    if (const int at = threadIdx.x * kAtOnce; at < count_)
       asm volatile("prefetch.global.L1 [%0];" ::"l"(tops_ + at));
   }
 
   // A value that at least `k` tokens reach, and seldom many more.
   __device__ __forceinline__ float floor_of_top(const Row& row, uint32_t k) const {
     // With as many whole slices as that, the least of their maxima is a first floor.
-    const uint32_t slices = row.shape.slices() - 1;
-    uint32_t least = UINT32_MAX;
-    for (uint32_t at = lane_id(); at < slices && k <= slices; at += kWarpSize)
-      least = lesser(least, key_of(row.summaries[at].top));
-    least = greater(k <= slices ? __reduce_min_sync(kAllLanes, least) : 0, key_of(-FLT_MAX));
-    const Prefix prefix = narrow_down(least, key_of(row.distribution.total.top), k, 8 + k / 4,
+    const int slices = row.shape.slices() - 1;
+    float least = k <= slices ? INFINITY : -INFINITY;
+#pragma unroll 4
+    for (int at = lane_id(); at < slices; at += kWarpSize) least = fminf(least, row.summaries[at].top);
+    const uint32_t last = key_of(fmaxf(least_in_warp(least), -FLT_MAX));
+    const Prefix prefix = narrow_down(last, key_of(row.distribution.total.top), k, 8 + k / 4,
                                       [&](const Window& window, uint32_t rest, int) {
+                                        const auto first = static_cast<uint32_t>(window.first),
+                                                   span = static_cast<uint32_t>(window.first - window.last);
                                         return Team(false).tally(rest, [&] {
-                                          for_each([&](int, float top) {
-                                            const uint32_t key = key_of(top);
-                                            if (key >= window.last && key <= window.first)
-                                              atomicAdd(&Team::storage().bins[window.bin_of(key)], 1u);
+                                          for_each([&](int, const float (&tops)[kAtOnce]) {
+#pragma unroll
+                                            for (float top : tops) {
+                                              const uint32_t behind = first - key_of(top);
+                                              if (behind <= span)
+                                                atomicAdd(&Team::storage().bins[behind >> window.shift], 1u);
+                                            }
                                           });
                                         });
                                       });
@@ -186,8 +230,9 @@ class BlockTops {
     const float least = ranking.value_of(floor);
     if (threadIdx.x == 0) storage.listed_blocks = storage.listed_tokens = 0;
     __syncthreads();
-    for_each([&](int block, float top) {
-      if (top >= least) append(storage.blocks, storage.listed_blocks, block);
+    for_each([&](int first, const float (&tops)[kAtOnce]) {
+      append<kAtOnce>(storage.blocks, storage.listed_blocks, bits_within(tops, least),
+                      [&](int at) { return first + at; });
     });
     __syncthreads();
     const uint32_t blocks = storage.listed_blocks;
@@ -197,30 +242,30 @@ class BlockTops {
       const int32_t first = token_of(block / kSliceBlocks, block % kSliceBlocks, item % kRuns * kRunTokens);
       float run[kRunTokens];
       row.values.load(first, run);
-#pragma unroll
-      for (int at = 0; at < kRunTokens; ++at) {
-        if (run[at] >= least) append(storage.list, storage.listed_tokens, ranking.of(run[at], first + at));
-      }
+      append<kRunTokens>(storage.list, storage.listed_tokens, bits_within(run, least),
+                         [&](int at) { return ranking.of(run[at], first + at); });
     }
     __syncthreads();
     return storage.listed_tokens <= kListTokens;
   }
 
  private:
+  static constexpr int kAtOnce = 8;
+
   template <class Body>
   __device__ __forceinline__ void for_each(Body body) const {
-    constexpr int kAtOnce = 8;
+#pragma unroll 1
+
     for (int first = threadIdx.x * kAtOnce; first < count_; first += kFilterThreads * kAtOnce) {
       const float4 low = *reinterpret_cast<const float4*>(tops_ + first),
                    high = *reinterpret_cast<const float4*>(tops_ + first + 4);
       const float tops[kAtOnce] = {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w};
-#pragma unroll
-      for (int at = 0; at < kAtOnce; ++at) body(first + at, tops[at]);
+      body(first, tops);
     }
   }
 
-  const float* tops_;
-  int32_t count_;
+  const float* tops_ = nullptr;
+  int32_t count_ = 0;
 };
 
 // Calls `body(selector, floor)` for a row that is not empty. No token under `least` stays.

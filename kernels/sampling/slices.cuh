@@ -1,6 +1,7 @@
 // What one warp does with a row's slices and their summaries.
 #pragma once
 
+#include "kernels/common/async_copy.cuh"
 #include "kernels/common/convert.cuh"
 #include "kernels/common/row_tiling.cuh"
 #include "kernels/sampling/config.h"
@@ -8,8 +9,17 @@
 
 namespace kernrt::sampling {
 
-// Fills the input's summaries and block_tops.
-void launch_summarise(const Input& input, const Stream& stream);
+// Fills the input's summaries and block_tops. With `seeds`, it also draws each row's first proposal from each
+// slice.
+void launch_summarise(const Input& input, const Stream& stream, const Seeds* seeds = nullptr);
+
+// For a kernel that follows the summaries directly. Their launch lets it start only once all earlier work is
+// complete, so after this it may read its inputs, though not the summaries, without waiting.
+__device__ __forceinline__ void see_inputs() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.acquire.gpu;" ::: "memory");
+#endif
+}
 
 struct LoadFloat {
   __device__ float operator()(const void* array, int64_t index, DType dtype) const {
@@ -21,11 +31,8 @@ __device__ __forceinline__ float greatest_in_warp(float value) {
   return value_with(__reduce_max_sync(kAllLanes, key_of(value)));
 }
 
-__device__ __forceinline__ float sum_in_warp(float value) {
-#pragma unroll
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2)
-    value += __shfl_xor_sync(kAllLanes, value, distance);
-  return value;
+__device__ __forceinline__ float least_in_warp(float value) {
+  return value_with(__reduce_min_sync(kAllLanes, key_of(value)));
 }
 
 template <class T>
@@ -46,6 +53,12 @@ class RowValues {
 
   __device__ float operator[](int32_t token) const {
     return candidate(token < shape_.vocabulary ? load_float(data_, token, shape_.dtype) : -INFINITY);
+  }
+
+  // Into L2. A whole warp calls it.
+  __device__ void prefetch_slice(int32_t slice) const {
+    const int32_t token = slice * kSliceTokens + lane_id() * kBlockTokens;
+    if (token < shape_.vocabulary) prefetch(data_ + int64_t{token} * size_of(shape_.dtype));
   }
 
   // Runs that are kRunStride apart.
@@ -104,79 +117,141 @@ class RowValues {
   const char* data_;
 };
 
-// In an order that is the same everywhere.
-template <class Term>
-__device__ __forceinline__ float sum_over_block(Term term) {
-  float chains[kRunTokens];
+// For a pass after the first: L2 may still hold the last rows.
+__device__ __forceinline__ int32_t latest_row_first(const Shape& shape) {
+  return shape.rows - 1 - this_row();
+}
+
+// A mass in each lane, and their running sum.
+struct LaneMasses {
+  float own, through, total;
+
+  LaneMasses() = default;
+  __device__ explicit LaneMasses(float mass)
+      : own(mass), through(sum_through_lane(mass)), total(__shfl_sync(kAllLanes, through, kWarpSize - 1)) {}
+
+  // Where the sum passes a share of the total. If rounding leaves no such lane, the heaviest.
+  __device__ __forceinline__ int lane_at(float share) const {
+    uint32_t lanes = __ballot_sync(kAllLanes, through > share * total && own > 0.f);
+    if (lanes == 0) lanes = __ballot_sync(kAllLanes, own == greatest_in_warp(own));
+    return __ffs(lanes) - 1;
+  }
+};
+
+// The weights of one slice. A whole warp makes it and calls its functions.
+class WeighedSlice {
+ public:
+  __device__ __forceinline__ WeighedSlice(const float (&block)[kBlockTokens], const Weigher& weigher) {
+    weigher.with_form([&](auto weigh) {
 #pragma unroll
-  for (int at = 0; at < kBlockTokens; ++at)
-    chains[at % kRunTokens] = at < kRunTokens ? term(at) : __fadd_rn(chains[at % kRunTokens], term(at));
-  return __fadd_rn(__fadd_rn(chains[0], chains[1]), __fadd_rn(chains[2], chains[3]));
+      for (int at = 0; at < kBlockTokens; ++at)
+        sums_[at] = at == 0 ? weigh(block[0]) : __fadd_rn(sums_[at - 1], weigh(block[at]));
+    });
+    blocks_ = LaneMasses(sums_[kBlockTokens - 1]);
+  }
+
+  __device__ float mass() const { return blocks_.total; }
+
+  __device__ __forceinline__ int32_t draw(int32_t slice, const Shares& shares) const {
+    const float target = shares.token * blocks_.own;
+    float passed[2] = {};
+#pragma unroll
+    for (int at = 0; at < kBlockTokens - 1; ++at) passed[at % 2] += sums_[at] <= target ? 1.f : 0.f;
+    const int32_t own =
+        token_of(slice, lane_id(), static_cast<uint32_t>(passed[0] + passed[1]) % kBlockTokens);
+    return __shfl_sync(kAllLanes, own, blocks_.lane_at(shares.block));
+  }
+
+ private:
+  float sums_[kBlockTokens];
+  LaneMasses blocks_;
+};
+
+// The lowest token of a slice that has this value.
+__device__ __forceinline__ int32_t first_equal(int32_t slice, const float (&block)[kBlockTokens],
+                                               float value) {
+  int32_t offset = kSliceTokens;
+#pragma unroll
+  for (int at = kBlockTokens - 1; at >= 0; --at) {
+    if (block[at] == value) offset = token_of(0, 0, at);
+  }
+  return __reduce_min_sync(kAllLanes, token_of(slice, lane_id(), 0) + offset);
 }
 
-__device__ __forceinline__ float mass_of_block(const float (&values)[kBlockTokens], const Weigher& weigher) {
-  float mass;
-  weigher.with_form([&](auto weigh) { mass = sum_over_block([&](int at) { return weigh(values[at]); }); });
-  return mass;
-}
-
-// A row, its summaries, and their total. A whole warp makes it and calls its functions.
+// A row and its summaries, of which each lane takes a run. A whole warp makes it and calls its functions.
 class Row {
  public:
+  // Reads no summary.
   __device__ Row(const Input& input, int32_t row, int32_t source)
       : shape(input.shape),
         values(input, source),
         summaries(input.summaries + input.first_slice(row, source)),
-        distribution(total_up(input.options_of(row, LoadFloat{}))) {}
+        distribution(shape, input.options_of(row, LoadFloat{})),
+        run_(ceil_div(shape.slices(), kWarpSize)) {}
 
-  struct Draw {
-    float value;
-    int32_t token;
-  };
-
-  // The first of the greatest.
-  __device__ __forceinline__ Draw first() const {
-    const float top = distribution.total.top;
-    int32_t slice = INT32_MAX, token = INT32_MAX;
-    for (int at = lane_id(); at < shape.slices(); at += kWarpSize) {
-      if (summaries[at].top == top) slice = lesser(slice, at);
-    }
-    slice = __reduce_min_sync(kAllLanes, slice);
-    float block[kBlockTokens];
-    values.load(token_of(slice, lane_id(), 0), block);
-#pragma unroll
-    for (int at = kBlockTokens - 1; at >= 0; --at) {
-      if (block[at] == top) token = token_of(slice, lane_id(), at);
-    }
-    return {top, __reduce_min_sync(kAllLanes, token)};
+  // Comes before the rest.
+  __device__ __forceinline__ void add_up_summaries() {
+    float top = -INFINITY, bottom = INFINITY, mass = 0.f;
+    for_own_slices([&](int, const Summary& summary) {
+      top = fmaxf(top, summary.top);
+      bottom = fminf(bottom, summary.bottom);
+    });
+    distribution.set_top(greatest_in_warp(top));
+    distribution.total.bottom = least_in_warp(bottom);
+    for_own_masses([&](int, float added) { mass = __fadd_rn(mass, added); });
+    runs_ = LaneMasses(mass);
+    distribution.total.mass = runs_.total;
   }
 
-  // The token at which the mass passes a share of the total, going by slices, blocks and their tokens.
-  // `ties_before` counts its equals of lower id in its slice.
-  __device__ __forceinline__ Draw draw(double share, int32_t* ties_before = nullptr) const {
-    const Weigher& weigher = distribution.weigher;
-    double target = share * distribution.total.mass;
-    int32_t slice = 0;
-    for (int count = shape.slices(); count > 1;) {
-      const int run = ceil_div(count, kWarpSize);
-      const int skipped = run * pick_lane(mass_of_run(weigher, slice, run, count), target);
-      slice += skipped;
-      count = lesser(run, count - skipped);
-    }
+  // The first that holds the greatest value.
+  __device__ __forceinline__ int32_t top_slice() const {
+    int32_t first = INT32_MAX;
+    for_own_slices([&](int slice, const Summary& summary) {
+      if (summary.top == distribution.total.top) first = lesser(first, slice);
+    });
+    return __reduce_min_sync(kAllLanes, first);
+  }
+
+  __device__ __forceinline__ int32_t first_token() const {
+    const int32_t slice = top_slice();
     float block[kBlockTokens];
     values.load(token_of(slice, lane_id(), 0), block);
-    const int32_t own_token = token_of(slice, pick_lane(mass_of_block(block, weigher), target), lane_id());
-    const float own_value = values[own_token];
-    const int lane = pick_lane(weigher(own_value), target);
-    const Draw drawn{__shfl_sync(kAllLanes, own_value, lane), __shfl_sync(kAllLanes, own_token, lane)};
-    if (ties_before != nullptr) {
-      int32_t ties = 0;
+    return first_equal(slice, block, distribution.total.top);
+  }
+
+  __device__ __forceinline__ int32_t draw_slice(const Shares& shares) const {
+    float rest = shares.slice * runs_.total - (runs_.through - runs_.own), most = 0.f;
+    int32_t drawn = INT32_MAX, heaviest = 0;
+    for_own_masses([&](int slice, float mass) {
+      if (mass > 0.f && mass > rest) drawn = lesser(drawn, slice);
+      if (mass > most) heaviest = slice, most = mass;
+      rest -= mass;
+    });
+    return __shfl_sync(kAllLanes, drawn == INT32_MAX ? heaviest : drawn, runs_.lane_at(shares.slice));
+  }
+
+  // Leaves this lane's part of the token's slice in `block`.
+  __device__ __forceinline__ int32_t draw(const Shares& shares, float (&block)[kBlockTokens]) const {
+    const int32_t slice = draw_slice(shares);
+    values.load(token_of(slice, lane_id(), 0), block);
+    return WeighedSlice(block, distribution.weigher.under(summaries[slice].top)).draw(slice, shares);
+  }
+
+  // Calls `body(slice, summary)` in rising order. It may also get empty summaries beyond the run.
+  template <class Body>
+  __device__ __forceinline__ void for_own_slices(Body body) const {
+    constexpr int kAtOnce = 4;
+    const int begin = lane_id() * run_, end = lesser(begin + run_, shape.slices());
+#pragma unroll 1
+    for (int done = 0; done < run_; done += kAtOnce) {
+      Summary loaded[kAtOnce];
 #pragma unroll
-      for (int at = 0; at < kBlockTokens; ++at)
-        ties += block[at] == drawn.value && token_of(slice, lane_id(), at) < drawn.token;
-      *ties_before = __reduce_add_sync(kAllLanes, ties);
+      for (int at = 0; at < kAtOnce; ++at)
+        loaded[at] =
+            begin + done + at < end ? summaries[begin + done + at] : Summary{-INFINITY, 0.f, INFINITY};
+#pragma unroll
+      for (int at = 0; at < kAtOnce; ++at) body(begin + done + at, loaded[at]);
     }
-    return drawn;
   }
 
   const Shape& shape;
@@ -185,37 +260,17 @@ class Row {
   Distribution distribution;
 
  private:
-  __device__ __forceinline__ Distribution total_up(const Options& options) const {
-    const int slices = shape.slices();
-    float top = -INFINITY;
-#pragma unroll 4
-    for (int at = lane_id(); at < slices; at += kWarpSize) top = fmaxf(top, summaries[at].top);
-    Distribution total(shape, options, {greatest_in_warp(top), 0.f});
-    total.total.mass = sum_in_warp(mass_of_run(total.weigher, 0, ceil_div(slices, kWarpSize), slices));
-    return total;
+  template <class Body>
+  __device__ __forceinline__ void for_own_masses(Body body) const {
+    distribution.weigher.with_form([&](auto weigh) {
+      for_own_slices([&](int slice, const Summary& summary) {
+        body(slice, __fmul_rn(summary.mass, weigh(summary.top)));
+      });
+    });
   }
 
-  // Of this lane's `run` of the `count` slices from `first` on.
-  __device__ __forceinline__ float mass_of_run(const Weigher& weigher, int first, int run, int count) const {
-    float mass = 0.f;
-#pragma unroll 4
-    for (int at = lane_id() * run; at < lesser((lane_id() + 1) * run, count); ++at) {
-      const Summary summary = summaries[first + at];
-      mass = __fmaf_rn(summary.mass, weigher(summary.top), mass);
-    }
-    return mass;
-  }
-
-  // Takes the mass of the lanes before it off `target`. If rounding has left that beyond them all, the
-  // heaviest.
-  __device__ __forceinline__ static int pick_lane(float mass, double& target) {
-    const double through = sum_through_lane(double{mass});
-    uint32_t lanes = __ballot_sync(kAllLanes, through > target && mass > 0.f);
-    if (lanes == 0) lanes = __ballot_sync(kAllLanes, mass == greatest_in_warp(mass));
-    const int lane = __ffs(lanes) - 1;
-    target -= __shfl_sync(kAllLanes, through - mass, lane);
-    return lane;
-  }
+  int run_;
+  LaneMasses runs_;
 };
 
 }  // namespace kernrt::sampling

@@ -4,7 +4,9 @@
 namespace kernrt::sampling {
 namespace {
 
-__global__ void __launch_bounds__(kRowCtaThreads) summarise(const __grid_constant__ Input input) {
+template <bool kDraws>
+__global__ void __launch_bounds__(kRowCtaThreads, 4)
+    summarise(const __grid_constant__ Input input, const __grid_constant__ Seeds seeds) {
   const uint32_t row = this_row();
   const auto slice = static_cast<int32_t>(this_item() / kWarpSize);
   wait_for_predecessor();
@@ -13,23 +15,38 @@ __global__ void __launch_bounds__(kRowCtaThreads) summarise(const __grid_constan
   if (source < 0) return;
 
   const float temperature = input.temperature.of(input.summarises_sources ? 0 : row, LoadFloat{});
+  const RandomBits random = kDraws ? seeds.of_row(row) : RandomBits{};
   float block[kBlockTokens];
   RowValues(input, source).load(token_of(slice, lane_id(), 0), block);
   float tops[2] = {block[0], block[1]};
 #pragma unroll
   for (int at = 2; at < kBlockTokens; ++at) tops[at % 2] = fmaxf(tops[at % 2], block[at]);
-  const float block_top = fmaxf(tops[0], tops[1]), top = greatest_in_warp(block_top);
+  const float block_top = fmaxf(tops[0], tops[1]);
+  Summary summary{greatest_in_warp(block_top)};
   const int64_t index = input.first_slice(row, source) + slice;
-  if (input.block_tops != nullptr) input.block_tops[index * kSliceBlocks + lane_id()] = block_top;
-  const float mass = sum_in_warp(mass_of_block(block, Weigher(input.shape.of_probs, temperature, top)));
-  if (lane_id() == 0) input.summaries[index] = {top, mass};
+  if (!kDraws && input.block_tops != nullptr) {
+    input.block_tops[index * kSliceBlocks + lane_id()] = block_top;
+    // A nearly flat row would otherwise crowd into a few of a selection's bins.
+    float bottom = INFINITY;
+#pragma unroll
+    for (float value : block)
+      bottom = fminf(bottom, fmaf(value, 0.f, value));  // an infinity becomes NaN, and drops out
+    summary.bottom = least_in_warp(bottom);
+  }
+  const bool is_certain = temperature == 0.f || summary.top == INFINITY;
+  if (kDraws && is_certain) summary.token = first_equal(slice, block, summary.top);
+  const WeighedSlice weighed(block, Weigher(input.shape.of_probs, temperature).under(summary.top));
+  if (kDraws && !is_certain) summary.token = weighed.draw(slice, {random, 0});
+  summary.mass = weighed.mass();
+  if (lane_id() == 0) input.summaries[index] = summary;
 }
 
 }  // namespace
 
-void launch_summarise(const Input& input, const Stream& stream) {
-  launch<summarise>(launch_shape(tile_slices(input.summarised_rows(), input.shape, stream.gpu)), stream,
-                    input);
+void launch_summarise(const Input& input, const Stream& stream, const Seeds* seeds) {
+  const LaunchShape shape = launch_shape(tile_slices(input.summarised_rows(), input.shape, stream.gpu));
+  if (seeds != nullptr) return launch<summarise<true>>(shape, stream, input, *seeds);
+  launch<summarise<false>>(shape, stream, input, Seeds{});
 }
 
 }  // namespace kernrt::sampling

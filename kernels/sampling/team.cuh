@@ -46,6 +46,9 @@ class Team {
 #pragma unroll 1
     for (int slice = (ctas_ > 1 ? blockIdx.x * kFilterWarps : 0) + warp_id(); slice < row.shape.slices();
          slice += ctas_ * kFilterWarps) {
+      if (const int next = slice + ctas_ * kFilterWarps;
+          next < row.shape.slices() && row.summaries[next].top >= floor)
+        row.values.prefetch_slice(next);
       if (row.summaries[slice].top < floor) continue;
       float block[kBlockTokens];
       row.values.load(token_of(slice, lane_id(), 0), block);

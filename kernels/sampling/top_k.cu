@@ -8,11 +8,12 @@ namespace {
 __global__ void __launch_bounds__(kFilterThreads, X_OCC) list_top(const __grid_constant__ TopKParams params) {
   __shared__ uint32_t listed;
   const uint32_t index = this_row();
-  wait_for_predecessor();
-  if (index >= params.input.shape.rows) return;
+  if (index >= params.input.shape.rows) return wait_for_predecessor();
   const BlockTops tops(params.input, index, index);
+  Row row(params.input, index, index);
+  wait_for_predecessor();
   tops.prefetch();
-  const Row row(params.input, index, index);
+  row.add_up_summaries();
   Rank* ranks = params.ranks + int64_t{index} * params.k;
   if (threadIdx.x == 0) listed = 0;
   if (!row.distribution.is_empty()) {

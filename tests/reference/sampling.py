@@ -17,11 +17,17 @@ def philox(key, counter):
     return np.stack([a, b, c, d], axis=-1)
 
 
-def uniforms(seed, offset, stream):
-    """One for each proposal, and one for the draw among the tokens that stay."""
+def shares(seed, offset, stream):
+    """Three for each proposal, and one for the draw among the tokens that stay."""
     high, low = divmod(offset % WORD**2, WORD)
     words = philox(seed % WORD**2, (np.arange(PROPOSALS + 1), stream, low, high))
-    return (words[:, 0] * WORD + words[:, 1] >> 11) / 2**53
+    return (words[:-1, :3] >> 8) / 2**24, (words[-1, 0] * WORD + words[-1, 1] >> 11) / 2**53
+
+
+def places_at(masses, share, error=ARITHMETIC):
+    """Where the sum of the masses passes a share of their total."""
+    first, last = (masses.cumsum() / masses.sum()).searchsorted([share - error, share + error], "right")
+    return [at for at in range(first, min(last + 1, len(masses))) if masses[at] > 0]
 
 
 class Row:
@@ -60,23 +66,28 @@ class Row:
     def log_probability(self, token):
         return self.log_weights[token] - np.log(self.weights.sum())
 
-    def possible_tokens(self, uniforms):
+    def possible_tokens(self, proposal_shares, last_share):
         """What `sample` may draw: one token, unless rounding decides."""
         possible, places = [], np.full(len(self.weights), len(self.weights))
         places[self.order] = np.arange(len(self.order))
-        # By slices of 1,024, then by blocks of 8 runs of 4 tokens.
-        walk = np.arange(-(-len(places) // 1024) * 1024).reshape(-1, 8, 32, 4).swapaxes(1, 2).ravel()
-        for uniform in uniforms[: 0 if self.top_k else PROPOSALS]:
-            proposed = self._at(walk[walk < len(places)], uniform, ARITHMETIC)
+        for each in [] if self.top_k else proposal_shares:
+            proposed = np.array(self._proposals(*each))
             possible += proposed[places[proposed] < self.most].tolist()
             if (places[proposed] < self.least).all():
                 return possible
         first, last = (
-            self._at(self.order[:count], uniforms[-1], self.error) for count in (self.least, self.most)
+            places_at(self.weights[self.order[:count]], last_share, self.error)
+            for count in (self.least, self.most)
         )
-        return possible + self.order[places[first[0]] : places[last[-1]] + 1].tolist()
+        return possible + self.order[first[0] : last[-1] + 1].tolist()
 
-    def _at(self, tokens, share, error):
-        through = self.weights[tokens].cumsum() / self.weights[tokens].sum()
-        first, last = through.searchsorted([share - error, share + error], "right")
-        return tokens[first : last + 1]
+    def _proposals(self, slice_share, block_share, token_share):
+        """A slice is 1,024 tokens, and each of its 32 blocks has 4 of every 128."""
+        weights = np.pad(self.weights, (0, -len(self.weights) % 1024))
+        tokens = np.arange(len(weights)).reshape(-1, 8, 32, 4).swapaxes(1, 2).reshape(-1, 32, 32)
+        return [
+            block[at]
+            for blocks in tokens[places_at(weights[tokens].sum((1, 2)), slice_share)]
+            for block in blocks[places_at(weights[blocks].sum(1), block_share)]
+            for at in places_at(weights[block], token_share)
+        ]
