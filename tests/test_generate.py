@@ -308,7 +308,7 @@ def test_checkpoint_variants_give_the_logits_of_transformers(backend, tmp_path, 
     np.testing.assert_allclose(logits, reference_logits(model, prompts, "float32"), atol=1e-4)
 
 
-def test_biases_and_a_rope_table_work_in_16_bits_on_every_backend(backend, tmp_path):
+def test_biases_and_scaled_rope_work_in_16_bits_on_every_backend(backend, tmp_path):
     rope = LLAMA3_SCALING | {"rope_theta": 300.0}
     model = save_tiny_model(tmp_path, attention_bias=True, mlp_bias=True, rope_parameters=rope)
     prompts = tuple(TINY_PROMPTS)

@@ -61,6 +61,7 @@ def test_the_header_is_what_the_declarations_give():
 CALLERS = {
     "merge_states": ("merge_states", {"out_b": np.ones((2, 2)), "lse_b": np.ones(2)}),
     "merge_stacked_states": ("merge_states", {"axis": 0}),
+    "rope_and_append_qkv": ("rope_and_append", {"k": None, "v": None}),
 }
 
 
@@ -76,7 +77,7 @@ def test_python_defaults_are_the_declared_ones(name, monkeypatch):
     caller, required = CALLERS.get(name, (name, {}))
     function = getattr(kernrt, caller)
     parameters = inspect.signature(function).parameters.values()
-    required = required | {each.name: np.ones((2, 2)) for each in parameters if each.default is each.empty}
+    required = {each.name: np.ones((2, 2)) for each in parameters if each.default is each.empty} | required
     function(**required)
     assert tuple(passed) == DECLARATIONS[name].passed
     for argument, value in passed.items():

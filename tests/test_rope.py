@@ -38,6 +38,53 @@ def test_rope(backend, rng, dtype, q_heads, k_heads, dim, options, interleave):
         assert (returned is given) == backend.updates_in_place
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rope_scale": 3.0},
+        {"theta": 5e5, "rope_scale": 8.0, "original_context": 8192},
+        {"rope_scale": 0.3, "original_context": 100, "low_freq_factor": 0.0, "high_freq_factor": 2.5},
+    ],
+)
+def test_scaling(backend, rng, options):
+    q, positions = normal(rng, (5, 2, 160), "float32"), np.int32([0, 1, 8191, 999_983, 1_000_000])
+    out, _ = kernrt.rope(backend.array(q), None, backend.array(positions), rotary_dim=128, **options)
+    assert_rotated(backend.numpy(out), q, positions, reference.cos_sin(positions, 128, **options), "float32")
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours"),
+    [
+        ({"rope_type": "linear", "rope_theta": 1e4, "factor": 4.0}, {"rope_scale": 4.0}),
+        (
+            {
+                "rope_type": "llama3",
+                "rope_theta": 5e5,
+                "factor": 8.0,
+                "original_max_position_embeddings": 8192,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+            },
+            {"theta": 5e5, "rope_scale": 8.0, "original_context": 8192},
+        ),
+    ],
+    ids=["linear", "llama3"],
+)
+def test_scaling_agrees_with_transformers(backend, rng, theirs, ours):
+    torch = pytest.importorskip("torch")
+    llama = pytest.importorskip("transformers.models.llama.modeling_llama")
+    config = llama.LlamaConfig(head_dim=128, max_position_embeddings=131_072, rope_parameters=dict(theirs))
+    embedding = llama.LlamaRotaryEmbedding(config)
+    q, positions = normal(rng, (4, 2, 128), "float32"), np.int32([1, 70, 5000, 131_071])
+    heads = torch.from_numpy(q)[None]
+    cos, sin = embedding(heads, torch.from_numpy(positions)[None])
+    expected = llama.apply_rotary_pos_emb(heads, heads, cos, sin, unsqueeze_dim=2)[0][0].numpy()
+    out = backend.numpy(kernrt.rope(backend.array(q), None, backend.array(positions), **ours)[0])
+    # Their frequencies and angles are fp32, so their error grows with the angle. Llama's blend magnifies it.
+    angles = np.tile(positions[:, None, None] * embedding.inv_freq.numpy(), 2)
+    np.testing.assert_array_less(np.abs(out - expected) / (1 + angles), 32 * UNIT * np.abs(q).max())
+
+
 @pytest.mark.parametrize("table_dtype", DTYPES)
 def test_table_and_no_k(backend, rng, table_dtype):
     q, positions = normal(rng, (4, 2, 64), "float32"), np.int32([9, 0, -1, 3])
@@ -119,3 +166,19 @@ def test_bad_arguments(backend):
         kernrt.rope(q, None, ones(4, dtype=np.int32))
     with pytest.raises(TypeError, match="positions has dtype float32, expected int32 or int64"):
         kernrt.rope(q, None, ones(3))
+
+
+def test_bad_scaling(backend):
+    q, positions = backend.array(np.ones((1, 1, 8), np.float32)), backend.array(np.int32([0]))
+    table = backend.array(np.ones((4, 8), np.float32))
+    for options, message in [
+        ({"rope_scale": 0}, "rope_scale is 0, expected a finite number above 0"),
+        ({"rope_scale": np.nan}, "rope_scale is nan, expected"),
+        ({"rope_scale": 2, "cos_sin": table}, "rope_scale is 2 and cos_sin is given"),
+        ({"original_context": 8, "cos_sin": table}, "original_context is 8 and cos_sin is given"),
+        ({"original_context": 0}, "original_context is 0, expected 1 or more"),
+        ({"low_freq_factor": 2}, "low_freq_factor is 2 and .*, expected original_context with them"),
+        ({"original_context": 8, "high_freq_factor": 1}, ".* 0 <= low_freq_factor < high_freq_factor"),
+    ]:
+        with pytest.raises(ValueError, match=f"rope: {message}"):
+            kernrt.rope(q, None, positions, **options)

@@ -1,6 +1,6 @@
 """One table of cases in each module."""
 
-from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling
+from benchmarks.suites import bits, decode, host, mixes, options, portable, prefill, qkv, rows, sampling
 
 SUITES = {
     "decode": decode.SUITE,
@@ -9,6 +9,8 @@ SUITES = {
     "options": options.SUITE,
     "portable": portable.SUITE,
     "rows": rows.SUITE,
+    "qkv": qkv.SUITE,
+    "bits": bits.SUITE,
     "sampling": sampling.SUITE,
     "host": host.SUITE,
 }

@@ -3,9 +3,6 @@
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 
 @dataclass(frozen=True)
 class Config:
@@ -21,15 +18,7 @@ class Config:
     has_attention_bias: bool
     has_mlp_bias: bool
     has_tied_head: bool
-    rope_theta: float
-    # Radians for each position, for each pair of a head's values. None where theta alone gives them.
-    scaled_frequencies: NDArray[np.float64] | None
-
-    def cos_sin_table(self, positions: int) -> NDArray[np.float32] | None:
-        if self.scaled_frequencies is None:
-            return None
-        angles = np.outer(np.arange(positions), self.scaled_frequencies)
-        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1).astype(np.float32)
+    rope_options: dict[str, Any]  # as kernrt.rope names them
 
 
 def parse_config(fields: dict[str, Any]) -> Config:
@@ -45,7 +34,6 @@ def parse_config(fields: dict[str, Any]) -> Config:
     try:
         num_qo_heads = fields["num_attention_heads"]
         head_dim = fields.get("head_dim") or fields["hidden_size"] // num_qo_heads
-        theta = float(rope.get("rope_theta", 1e4))
         return Config(
             vocab_size=fields["vocab_size"],
             hidden_size=fields["hidden_size"],
@@ -59,8 +47,7 @@ def parse_config(fields: dict[str, Any]) -> Config:
             has_attention_bias=fields.get("attention_bias", False),
             has_mlp_bias=fields.get("mlp_bias", False),
             has_tied_head=fields.get("tie_word_embeddings", False),
-            rope_theta=theta,
-            scaled_frequencies=_scale(theta ** (-np.arange(0, head_dim, 2) / head_dim), rope),
+            rope_options=_rope_options(rope),
         )
     except KeyError as error:
         raise ValueError(f"config.json has no {error}") from None
@@ -71,15 +58,13 @@ def _require(name: str, value: Any, *supported: Any) -> None:
         raise ValueError(f"config.json has {name} {value!r}, expected {' or '.join(map(repr, supported))}")
 
 
-def _scale(frequencies: NDArray[np.float64], rope: dict[str, Any]) -> NDArray[np.float64] | None:
+def _rope_options(rope: dict[str, Any]) -> dict[str, Any]:
     kind = rope.get("rope_type", rope.get("type", "default"))
     _require("rope_type", kind, "default", "linear", "llama3")
-    if kind == "default":
-        return None
-    slowed = frequencies / float(rope["factor"])
-    if kind == "linear":
-        return slowed
-    # Llama 3 slows the pairs that turn few times in its first context, keeps fast ones, and blends between.
-    turns = frequencies * rope["original_max_position_embeddings"] / (2 * np.pi)
-    kept = np.interp(turns, [rope["low_freq_factor"], rope["high_freq_factor"]], [0.0, 1.0])
-    return np.asarray(kept * frequencies + (1 - kept) * slowed)
+    options = {"theta": float(rope.get("rope_theta", 1e4))}
+    if kind != "default":
+        options["rope_scale"] = rope["factor"]
+    if kind == "llama3":
+        options["original_context"] = rope["original_max_position_embeddings"]
+        options |= {name: rope[name] for name in ("low_freq_factor", "high_freq_factor")}
+    return options

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import kernrt
-from serving.batch import Batch, BatchShape, unpack
+from serving.batch import BatchShape, unpack
 from serving.config import Config
 from serving.frameworks import Array
 from serving.weights import Linear, Weights
@@ -51,10 +51,12 @@ class Llama:
         next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [weights.final_norm]
         updated = []
         for layer, cache, next_norm in zip(weights.layers, caches, next_norms, strict=True):
-            q, k, v = self._rotated_heads(self._project(x, layer.qkv), batch, weights.cos_sin)
-            cache = Cache(*kernrt.append_kv(k, v, cache.k, cache.v, batch.slots))
-            updated.append(cache)
-            attended = plan.run(q, cache.k, cache.v, batch.page_table)
+            qkv = self._project(x, layer.qkv).reshape(shape.tokens, -1, self.config.head_dim)
+            q, k_cache, v_cache = kernrt.rope_and_append(
+                qkv, None, None, batch.positions, cache.k, cache.v, batch.slots, **self.config.rope_options
+            )
+            updated.append(Cache(k_cache, v_cache))
+            attended = plan.run(q, k_cache, v_cache, batch.page_table)
             x = self._project(attended.reshape(shape.tokens, -1), layer.attention_out)
             x, residual = kernrt.add_rmsnorm(x, residual, layer.mlp_norm, eps)
             x = self._project(kernrt.silu_and_mul(self._project(x, layer.gate_up)), layer.down)
@@ -68,14 +70,3 @@ class Llama:
     def _project(self, x: Array, linear: Linear) -> Array:
         product = self.matmul(x, linear.weight)
         return product if linear.bias is None else product + linear.bias
-
-    def _rotated_heads(self, qkv: Array, batch: Batch, cos_sin: Array | None) -> tuple[Array, Array, Array]:
-        config = self.config
-        heads = qkv.reshape(len(qkv), -1, config.head_dim)
-        k_start, v_start = config.num_qo_heads, config.num_qo_heads + config.num_kv_heads
-        q, k, v = heads[:, :k_start], heads[:, k_start:v_start], heads[:, v_start:]
-        if cos_sin is None:
-            q, k = kernrt.rope(q, k, batch.positions, theta=config.rope_theta)
-        else:
-            q, k = kernrt.rope(q, k, batch.positions, cos_sin=cos_sin)
-        return q, k, v

@@ -27,10 +27,9 @@ class Weights(NamedTuple):
     layers: list[Layer]
     final_norm: Array
     head: Linear
-    cos_sin: Array | None
 
 
-def load_weights(checkpoint: Checkpoint, framework: Framework, positions: int) -> Weights:
+def load_weights(checkpoint: Checkpoint, framework: Framework) -> Weights:
     config = checkpoint.config
     hidden, mlp = config.hidden_size, config.mlp_size
     q_width, kv_width = config.num_qo_heads * config.head_dim, config.num_kv_heads * config.head_dim
@@ -68,11 +67,9 @@ def load_weights(checkpoint: Checkpoint, framework: Framework, positions: int) -
 
     embedding = stacked({"model.embed_tokens": config.vocab_size}, "weight", hidden)
     head = embedding if config.has_tied_head else stacked({"lm_head": config.vocab_size}, "weight", hidden)
-    cos_sin = config.cos_sin_table(positions)
     return Weights(
         embedding=embedding,
         layers=[layer(f"model.layers.{index}") for index in range(config.num_layers)],
         final_norm=norm("model.norm"),
         head=Linear(framework.for_matmul(head), None),
-        cos_sin=None if cos_sin is None else framework.array(cos_sin),
     )

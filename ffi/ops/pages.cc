@@ -1,3 +1,4 @@
+#include "ffi/ops/apart.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/runtime/export.h"
 #include "kernels/pages/params.h"
@@ -19,12 +20,6 @@ int32_t checked_length(const Tensor& tensor, const char* axes) {
 pages::IndexOutput output_of(const Tensor& tensor) {
   const IndexArray indices = tensor.indices();
   return {tensor.data(), indices.stride, indices.wide};
-}
-
-// Call lets an output be the very same view as an input, but here a thread reads what others would write.
-void expect_apart(const Call& call, const Tensor& output, const Tensor& input) {
-  require(call.is_dry_run() || !input || !certainly_overlap(output, input), output.name(),
-          " is written, and overlaps ", input.name(), "; expected separate memory");
 }
 
 struct LocateTokens {

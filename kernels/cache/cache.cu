@@ -1,4 +1,5 @@
 #include "kernels/cache/config.h"
+#include "kernels/cache/quotient.cuh"
 #include "kernels/common/pack.cuh"
 #include "kernels/common/quantise.cuh"
 #include "kernels/common/row_tiling.cuh"
@@ -41,17 +42,11 @@ struct Convert {
 
   __device__ __forceinline__ static void store(Stored* target, const Values& values,
                                                const HeadScale& scales) {
-    // A product with the reciprocal would round some ties the other way than the CPU.
-    const auto quotient = [&](int at) {
-      const float real = values.pack[at];
-      const float stored = values.scale == 0.f && real == real ? 0.f : __fdiv_rn(real, values.scale);
-      // The narrow types saturate as they round.
-      return std::is_same_v<Stored, float> ? clamped(stored, -FLT_MAX, FLT_MAX) : stored;
-    };
+    const auto element = [&](int at) { return quotient<Stored>(values.pack[at], values.scale); };
     if constexpr (sizeof(Stored) == 1) {
-      store_fp8<kSize>(target, quotient);
+      store_fp8<kSize>(target, element);
     } else {
-      (scales.is_one() ? values.pack : Pack<Stored, kSize>::of(quotient)).store(target);
+      (scales.is_one() ? values.pack : Pack<Stored, kSize>::of(element)).store(target);
     }
   }
 };

@@ -1,79 +1,17 @@
-#include <vector>
-
-#include "kernels/common/cpu_rows.h"
-#include "kernels/rope/params.h"
+#include "kernels/rope/cpu_rotation.h"
 
 namespace kernrt::rope {
-namespace {
-
-// One token's rotation: channel c becomes cosines[c] * itself + sines[c] * its partner.
-struct Rotation {
-  float cosines[2 * kMaxPairs], sines[2 * kMaxPairs];
-
-  Rotation(const Params& params, const std::vector<double>& frequencies, int64_t position) {
-    const int pairs = params.shape.pairs;
-    const Table& table = params.table;
-    for (int pair = 0; pair < pairs; ++pair) {
-      float cosine, sine;
-      if (table.data != nullptr) {
-        cosine = read_float(table.data, position * table.stride + pair, table.dtype);
-        sine = read_float(table.data, position * table.stride + pairs + pair, table.dtype);
-      } else {
-        const float angle = reduced_angle(position, frequencies[pair]) * (2 * std::numbers::pi_v<float>);
-        cosine = std::cos(angle);
-        sine = std::sin(angle);
-      }
-      const int first = params.interleave ? 2 * pair : pair, second = first + (params.interleave ? 1 : pairs);
-      cosines[first] = cosines[second] = cosine;
-      sines[first] = -sine;
-      sines[second] = sine;
-    }
-  }
-
-  template <class T>
-  void store_rotated(T* head, int64_t start, int count, simd::Floats values, simd::Floats partners) const {
-    simd::store(head + start,
-                values * simd::load(cosines + start, count) + partners * simd::load(sines + start, count),
-                count);
-  }
-
-  template <class T>
-  void rotate_halves(T* head, int pairs) const {
-    simd::for_each_vector(pairs, [&](int64_t start, int count) {
-      const simd::Floats low = simd::load(head + start, count),
-                         high = simd::load(head + pairs + start, count);
-      store_rotated(head, start, count, low, high);
-      store_rotated(head, pairs + start, count, high, low);
-    });
-  }
-
-  template <class T>
-  void rotate_neighbours(T* head, int pairs) const {
-    simd::for_each_vector(2 * pairs, [&](int64_t start, int count) {
-      const simd::Floats values = simd::load(head + start, count);
-      store_rotated(head, start, count, values,
-                    __builtin_shufflevector(values, values, 1, 0, 3, 2, 5, 4, 7, 6));
-    });
-  }
-};
-
-}  // namespace
 
 void run_cpu(const Params& params) {
-  const int heads = params.shape.q_heads + params.shape.k_heads, pairs = params.shape.pairs;
-  std::vector<double> frequencies(params.table.data == nullptr ? pairs : 0);
-  for (int pair = 0; pair < std::ssize(frequencies); ++pair) frequencies[pair] = params.frequency(pair);
-
+  const Angles& angles = params.angles;
+  const int heads = params.shape.q_heads + params.shape.k_heads;
+  const std::vector<double> frequencies = list_frequencies(angles);
   dispatch_float(params.shape.dtype, [&]<class T>() {
-    for_each_row(params.shape.tokens, int64_t{2} * pairs * heads, [&](int32_t token) {
-      const int64_t position = params.positions[token];
-      if (!params.can_rotate(position)) return;
-      const Rotation rotation(params, frequencies, position);
-      for (int head = 0; head < heads; ++head) {
-        T* channels = params.head_at<T>(token, head);
-        params.interleave ? rotation.rotate_neighbours(channels, pairs)
-                          : rotation.rotate_halves(channels, pairs);
-      }
+    for_each_row(params.shape.tokens, int64_t{2} * angles.pairs * heads, [&](int32_t token) {
+      const int64_t position = angles.positions[token];
+      if (!angles.can_rotate(position)) return;
+      const Rotation rotation(angles, frequencies, position);
+      for (int head = 0; head < heads; ++head) rotation.rotate(params.head_at<T>(token, head), angles);
     });
   });
 }

@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cmath>
-#include <numbers>
 
 #include "kernels/common/device.h"
 #include "kernels/common/dtype.h"
@@ -28,19 +27,37 @@ struct Table {
   DType dtype;
 };
 
-struct Params {
-  Shape shape;
-  bool interleave;
+// In turns a position. fp32 would be off by hundredths of a radian at position 1,000,000.
+struct Frequencies {
+  double first;       // that of pair 0, slowed by the scale
   double log2_ratio;  // of one pair's frequency to that of the pair before it
+  // Llama 3.1 undoes a share of the slowing, which is linear in the slowed frequency and lies in [0, 1].
+  double full_gain;  // the scale less 1, or 0 where every pair is slowed alike
+  double share_slope, share_offset;
+
+  KERNRT_HD double operator[](int pair) const {
+    const double slowed = exp2(pair * log2_ratio) * first;
+    if (full_gain == 0) return slowed;
+    return slowed * fma(clamped(fma(slowed, share_slope, share_offset), 0.0, 1.0), full_gain, 1.0);
+  }
+};
+
+// How each token's pairs turn.
+struct Angles {
+  int32_t pairs;
+  bool interleave;
+  Frequencies frequencies;
   int64_t last_position;
   Table table;
   IntegerRows positions;
-  Heads q, k;
 
   KERNRT_HD bool can_rotate(int64_t position) const { return position >= 0 && position <= last_position; }
+};
 
-  // In turns a position. fp32 would be off by hundredths of a radian at position 1,000,000.
-  KERNRT_HD double frequency(int pair) const { return exp2(pair * log2_ratio) * (std::numbers::inv_pi / 2); }
+struct Params {
+  Shape shape;
+  Angles angles;
+  Heads q, k;
 
   template <class T>
   KERNRT_HD T* head_at(int32_t token, int32_t head) const {

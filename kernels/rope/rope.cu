@@ -3,30 +3,10 @@
 #include "kernels/common/pack.cuh"
 #include "kernels/common/row_tiling.cuh"
 #include "kernels/rope/config.h"
+#include "kernels/rope/rotation.cuh"
 
 namespace kernrt::rope {
 namespace {
-
-// (cosine, sine), and NaN for a bad position.
-__device__ __forceinline__ float2 find_rotation(const Params& params, int64_t position, int pair,
-                                                double frequency) {
-  if (!params.can_rotate(position)) return {NAN, NAN};
-  const Table& table = params.table;
-  if (table.data != nullptr) {
-    const int64_t index = position * table.stride + pair;
-    return {load_float(table.data, index, table.dtype),
-            load_float(table.data, index + params.shape.pairs, table.dtype)};
-  }
-  float2 rotation;
-  sincospif(2.f * reduced_angle(position, frequency), &rotation.y, &rotation.x);
-  return rotation;
-}
-
-// The fused operation is spelled out, so that every instantiation rounds alike.
-__device__ __forceinline__ float rotated(float value, float partner, float cosine, float sine,
-                                         bool is_second) {
-  return fmaf(value, cosine, partner * (is_second ? sine : -sine));
-}
 
 template <class T, int kSize, bool kInterleave>
 __global__ void __launch_bounds__(kMaxPairs)
@@ -36,7 +16,8 @@ __global__ void __launch_bounds__(kMaxPairs)
   // a warp's accesses contiguous.
   constexpr bool kPartnersSharePack = kInterleave && kSize > 1, kAdjacent = kInterleave && kSize == 1;
   extern __shared__ float4 shared[];
-  const int pairs = params.shape.pairs;
+  const Angles& angles = params.angles;
+  const int pairs = angles.pairs;
   float* cosines = reinterpret_cast<float*>(shared);
   float* sines = cosines + pairs;
 
@@ -46,7 +27,7 @@ __global__ void __launch_bounds__(kMaxPairs)
   const bool has_item = head < params.shape.q_heads + params.shape.k_heads, has_pair = threadIdx.x < pairs;
   T* low_address = params.head_at<T>(token, head) + (kAdjacent ? 2 * start : start);
   T* high_address = low_address + (kAdjacent ? 1 : pairs);
-  const double frequency = has_pair && params.table.data == nullptr ? params.frequency(threadIdx.x) : 0;
+  const double frequency = has_pair && angles.table.data == nullptr ? angles.frequencies[threadIdx.x] : 0;
   wait_for_predecessor();
   if (token >= params.shape.tokens) return;
 
@@ -55,9 +36,9 @@ __global__ void __launch_bounds__(kMaxPairs)
     low = Values::load(low_address);
     high = Values::load(high_address);
   }
-  const int64_t position = params.positions[token];
+  const int64_t position = angles.positions[token];
   if (has_pair) {
-    const float2 rotation = find_rotation(params, position, threadIdx.x, frequency);
+    const float2 rotation = find_rotation(angles, position, threadIdx.x, frequency);
     cosines[threadIdx.x] = rotation.x;
     sines[threadIdx.x] = rotation.y;
   }
@@ -93,7 +74,8 @@ void run_cuda(const Params& params, const Stream& stream) {
   const LaunchShape shape = launch_shape(choose(params.shape, stream.gpu), 2 * pairs * sizeof(float));
   dispatch_pack(params.shape.dtype, params.shape.aligned, [&]<class T, int kSize>() {
     const Divisor items_per_head(pairs / kSize);
-    if (params.interleave) return launch<rotate<T, kSize, true>>(shape, stream, params, items_per_head);
+    if (params.angles.interleave)
+      return launch<rotate<T, kSize, true>>(shape, stream, params, items_per_head);
     launch<rotate<T, kSize, false>>(shape, stream, params, items_per_head);
   });
 }

@@ -2,12 +2,14 @@
 
 from kernrt._activation import silu_and_mul
 from kernrt._attention import Attention, attention
+from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
 from kernrt._norm import add_rmsnorm, rmsnorm
 from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._plan import Plan
+from kernrt._qkv import rope_and_append
 from kernrt._rope import rope
 from kernrt._sampling import sample
 
@@ -18,12 +20,16 @@ __all__ = [
     "Plan",
     "add_rmsnorm",
     "append_kv",
+    "apply_token_bitmask",
     "attention",
     "kv_lens_from_pages",
     "locate_tokens",
     "merge_states",
+    "packbits",
     "rmsnorm",
     "rope",
+    "rope_and_append",
     "sample",
+    "segment_packbits",
     "silu_and_mul",
 ]

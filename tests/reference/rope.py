@@ -1,8 +1,18 @@
 import numpy as np
 
 
-def cos_sin(positions, rotary_dim, theta=1e4):
-    angles = positions[..., None] * theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim)
+def frequencies(
+    rotary_dim, theta=1e4, rope_scale=1.0, original_context=None, low_freq_factor=1.0, high_freq_factor=4.0
+):
+    """In radians a position."""
+    plain, kept = theta ** (-np.arange(0, rotary_dim, 2) / rotary_dim), 0
+    if original_context is not None:
+        kept = np.interp(plain * original_context / (2 * np.pi), [low_freq_factor, high_freq_factor], [0, 1])
+    return kept * plain + (1 - kept) * plain / rope_scale
+
+
+def cos_sin(positions, rotary_dim, theta=1e4, **scaling):
+    angles = positions[..., None] * frequencies(rotary_dim, theta, **scaling)
     return np.concatenate([np.cos(angles), np.sin(angles)], axis=-1)
 
 

@@ -86,6 +86,23 @@ static inline void kernrt_append_kv_args_init(KernrtAppendKvArgs* fields) {
 KernrtStatus kernrt_append_kv(const KernrtAppendKvArgs* args, void* stream);
 KernrtStatus kernrt_append_kv_scratch_size(const KernrtAppendKvArgs* args, int64_t* bytes);
 
+/* Sets logit t of a row to -inf where bit t % 32 of word t / 32 of its mask is 0. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32; updated */
+  const DLTensor* logits;
+  /* [..., words], int32 or uint32; logits beyond it stay as they are */
+  const DLTensor* bitmask;
+  /* [count], int32 or int64: the only rows to mask, of two 2-D arrays; -1 is padding; may be NULL */
+  const DLTensor* indices;
+} KernrtApplyTokenBitmaskArgs;
+void kernrt_apply_token_bitmask_defaults(void* fields, size_t struct_size);
+static inline void kernrt_apply_token_bitmask_args_init(KernrtApplyTokenBitmaskArgs* fields) {
+  kernrt_apply_token_bitmask_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_apply_token_bitmask(const KernrtApplyTokenBitmaskArgs* args, void* stream);
+KernrtStatus kernrt_apply_token_bitmask_scratch_size(const KernrtApplyTokenBitmaskArgs* args, int64_t* bytes);
+
 /* Attention for one request, with no plan to make. */
 typedef struct {
   size_t struct_size;
@@ -290,6 +307,23 @@ static inline void kernrt_merge_states_args_init(KernrtMergeStatesArgs* fields) 
 KernrtStatus kernrt_merge_states(const KernrtMergeStatesArgs* args, void* stream);
 KernrtStatus kernrt_merge_states_scratch_size(const KernrtMergeStatesArgs* args, int64_t* bytes);
 
+/* Packs the last axis eight elements to a byte, with a 1 for each that is not 0, and pads with zeros. */
+typedef struct {
+  size_t struct_size;
+  /* [..., length], bool, int8 or uint8 */
+  const DLTensor* x;
+  /* [..., ceil(length / 8)], uint8; written */
+  const DLTensor* out;
+  /* big puts a byte's first element in its highest bit, and little in its lowest; default "big" */
+  const char* bitorder;
+} KernrtPackbitsArgs;
+void kernrt_packbits_defaults(void* fields, size_t struct_size);
+static inline void kernrt_packbits_args_init(KernrtPackbitsArgs* fields) {
+  kernrt_packbits_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_packbits(const KernrtPackbitsArgs* args, void* stream);
+KernrtStatus kernrt_packbits_scratch_size(const KernrtPackbitsArgs* args, int64_t* bytes);
+
 /* Bounds on every batch that a plan will hold. Its size and its launches depend on these alone. */
 typedef struct {
   size_t struct_size;
@@ -417,7 +451,7 @@ typedef struct {
   const DLTensor* q;
   /* [..., kv_heads, dim], of q's dtype; updated; may be NULL */
   const DLTensor* k;
-  /* [...], int32 or int64; -1 leaves a token as it is */
+  /* [...], int32 or int64; a token at -1 is not rotated */
   const DLTensor* positions;
   /* [positions, rotary_dim] of any float dtype, cosines then sines, in place of theta; may be NULL */
   const DLTensor* cos_sin;
@@ -427,6 +461,15 @@ typedef struct {
   int64_t rotary_dim;
   /* pair channels 2 i and 2 i + 1, and not i and i + rotary_dim / 2; default false */
   int64_t interleave;
+  /* divides the frequencies; default 1 */
+  double rope_scale;
+  /* for Llama 3.1's frequencies, the length that a pair's turns are counted over; -1 scales all alike;
+   * default -1 */
+  int64_t original_context;
+  /* a pair with fewer turns than this is scaled in full; default 1 */
+  double low_freq_factor;
+  /* a pair with more turns than this is not scaled; default 4 */
+  double high_freq_factor;
 } KernrtRopeArgs;
 void kernrt_rope_defaults(void* fields, size_t struct_size);
 static inline void kernrt_rope_args_init(KernrtRopeArgs* fields) {
@@ -434,6 +477,124 @@ static inline void kernrt_rope_args_init(KernrtRopeArgs* fields) {
 }
 KernrtStatus kernrt_rope(const KernrtRopeArgs* args, void* stream);
 KernrtStatus kernrt_rope_scratch_size(const KernrtRopeArgs* args, int64_t* bytes);
+
+/* In one pass: an optional RMSNorm of each head of q and k, rope, and append_kv. */
+typedef struct {
+  size_t struct_size;
+  /* [..., heads, dim], float16, bfloat16 or float32; updated */
+  const DLTensor* q;
+  /* [..., kv_heads, dim], of q's dtype */
+  const DLTensor* k;
+  /* [..., kv_heads, dim_v], of q's dtype */
+  const DLTensor* v;
+  /* [...], int32 or int64; a token at -1 is not rotated */
+  const DLTensor* positions;
+  /* [positions, rotary_dim] of any float dtype, cosines then sines, in place of theta; may be NULL */
+  const DLTensor* cos_sin;
+  /* the base of the frequencies; default 10000 */
+  double theta;
+  /* how many leading channels rotate; -1 is the width of cos_sin, or else dim; default -1 */
+  int64_t rotary_dim;
+  /* pair channels 2 i and 2 i + 1, and not i and i + rotary_dim / 2; default false */
+  int64_t interleave;
+  /* divides the frequencies; default 1 */
+  double rope_scale;
+  /* for Llama 3.1's frequencies, the length that a pair's turns are counted over; -1 scales all alike;
+   * default -1 */
+  int64_t original_context;
+  /* a pair with fewer turns than this is scaled in full; default 1 */
+  double low_freq_factor;
+  /* a pair with more turns than this is not scaled; default 4 */
+  double high_freq_factor;
+  /* [pages, page_size, heads, dim], of k's dtype, float8_e4m3fn or float8_e5m2; updated */
+  const DLTensor* k_cache;
+  /* [pages, page_size, heads, dim_v], of k_cache's dtype; updated */
+  const DLTensor* v_cache;
+  /* [...], int32 or int64: page * page_size + offset, or -1 to skip the token */
+  const DLTensor* slots;
+  /* NHD, or HND for caches of [pages, heads, page_size, dim]; default "NHD" */
+  const char* layout;
+  /* real = stored * scale; default 1 */
+  double k_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* k_scales;
+  /* real = stored * scale; default 1 */
+  double v_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* v_scales;
+  /* [dim], of q's dtype: the RMSNorm of each head of q comes first; may be NULL */
+  const DLTensor* q_weight;
+  /* the same for k; may be NULL */
+  const DLTensor* k_weight;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weights, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtRopeAndAppendArgs;
+void kernrt_rope_and_append_defaults(void* fields, size_t struct_size);
+static inline void kernrt_rope_and_append_args_init(KernrtRopeAndAppendArgs* fields) {
+  kernrt_rope_and_append_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_rope_and_append(const KernrtRopeAndAppendArgs* args, void* stream);
+KernrtStatus kernrt_rope_and_append_scratch_size(const KernrtRopeAndAppendArgs* args, int64_t* bytes);
+
+/* As rope_and_append, from one array that holds the heads of q, k and v and is only read. */
+typedef struct {
+  size_t struct_size;
+  /* [..., heads + 2 * kv_heads, dim], float16, bfloat16 or float32 */
+  const DLTensor* qkv;
+  /* [..., heads, dim], of qkv's dtype: the new q; written */
+  const DLTensor* out;
+  /* [...], int32 or int64; a token at -1 is not rotated */
+  const DLTensor* positions;
+  /* [positions, rotary_dim] of any float dtype, cosines then sines, in place of theta; may be NULL */
+  const DLTensor* cos_sin;
+  /* the base of the frequencies; default 10000 */
+  double theta;
+  /* how many leading channels rotate; -1 is the width of cos_sin, or else dim; default -1 */
+  int64_t rotary_dim;
+  /* pair channels 2 i and 2 i + 1, and not i and i + rotary_dim / 2; default false */
+  int64_t interleave;
+  /* divides the frequencies; default 1 */
+  double rope_scale;
+  /* for Llama 3.1's frequencies, the length that a pair's turns are counted over; -1 scales all alike;
+   * default -1 */
+  int64_t original_context;
+  /* a pair with fewer turns than this is scaled in full; default 1 */
+  double low_freq_factor;
+  /* a pair with more turns than this is not scaled; default 4 */
+  double high_freq_factor;
+  /* [pages, page_size, heads, dim], of k's dtype, float8_e4m3fn or float8_e5m2; updated */
+  const DLTensor* k_cache;
+  /* [pages, page_size, heads, dim_v], of k_cache's dtype; updated */
+  const DLTensor* v_cache;
+  /* [...], int32 or int64: page * page_size + offset, or -1 to skip the token */
+  const DLTensor* slots;
+  /* NHD, or HND for caches of [pages, heads, page_size, dim]; default "NHD" */
+  const char* layout;
+  /* real = stored * scale; default 1 */
+  double k_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* k_scales;
+  /* real = stored * scale; default 1 */
+  double v_scale;
+  /* in place of the number: float32, one element or one for each head; may be NULL */
+  const DLTensor* v_scales;
+  /* [dim], of q's dtype: the RMSNorm of each head of q comes first; may be NULL */
+  const DLTensor* q_weight;
+  /* the same for k; may be NULL */
+  const DLTensor* k_weight;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weights, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtRopeAndAppendQkvArgs;
+void kernrt_rope_and_append_qkv_defaults(void* fields, size_t struct_size);
+static inline void kernrt_rope_and_append_qkv_args_init(KernrtRopeAndAppendQkvArgs* fields) {
+  kernrt_rope_and_append_qkv_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_rope_and_append_qkv(const KernrtRopeAndAppendQkvArgs* args, void* stream);
+KernrtStatus kernrt_rope_and_append_qkv_scratch_size(const KernrtRopeAndAppendQkvArgs* args, int64_t* bytes);
 
 /* Draws a token from softmax(logits / temperature) for each row, or -1 if all are NaN or -inf. */
 typedef struct {
@@ -463,6 +624,27 @@ static inline void kernrt_sample_args_init(KernrtSampleArgs* fields) {
 }
 KernrtStatus kernrt_sample(const KernrtSampleArgs* args, void* stream);
 KernrtStatus kernrt_sample_scratch_size(const KernrtSampleArgs* args, int64_t* bytes);
+
+/* As packbits, for segments of one array. Each starts on a byte of its own. */
+typedef struct {
+  size_t struct_size;
+  /* [length], bool, int8 or uint8 */
+  const DLTensor* x;
+  /* [segments + 1], int32 or int64: where each segment begins in x */
+  const DLTensor* indptr;
+  /* uint8, at least [(length + 7 * segments) / 8]; zero after the last segment; written */
+  const DLTensor* out;
+  /* [segments + 1], int32 or int64: where each segment begins in out; written */
+  const DLTensor* out_indptr;
+  /* big puts a byte's first element in its highest bit, and little in its lowest; default "big" */
+  const char* bitorder;
+} KernrtSegmentPackbitsArgs;
+void kernrt_segment_packbits_defaults(void* fields, size_t struct_size);
+static inline void kernrt_segment_packbits_args_init(KernrtSegmentPackbitsArgs* fields) {
+  kernrt_segment_packbits_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_segment_packbits(const KernrtSegmentPackbitsArgs* args, void* stream);
+KernrtStatus kernrt_segment_packbits_scratch_size(const KernrtSegmentPackbitsArgs* args, int64_t* bytes);
 
 /* out = silu(gate) * up, where each row of x is gate and then up. */
 typedef struct {
