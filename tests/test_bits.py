@@ -32,6 +32,8 @@ def random_flags(rng, shape, dtype=np.bool_):
     [
         ((2, 3), 1024, 32),
         ((9,), 50_257, 1571),
+        ((2,), 20_008, 626),
+        ((3,), 128, 3),
         ((3,), 111, 2),
         ((3,), 111, 9),
         ((), 1, 1),
@@ -118,7 +120,7 @@ def test_bad_index(backend, bad):
 @pytest.mark.sanitizer
 @both_orders
 @pytest.mark.parametrize("dtype", [np.bool_, np.int8, np.uint8])
-@pytest.mark.parametrize("shape", [(1,), (5, 13), (2, 3, 64), (3, 20_011), (0, 9), (2, 0)])
+@pytest.mark.parametrize("shape", [(1,), (5, 13), (2, 3, 64), (3, 20_011), (2, 20_008), (0, 9), (2, 0)])
 def test_packbits(backend, rng, shape, dtype, bitorder):
     x = random_flags(rng, shape, dtype)
     packed, expected = kernrt.packbits(backend.array(x), bitorder=bitorder), np.packbits(x, -1, bitorder)

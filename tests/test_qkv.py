@@ -60,8 +60,9 @@ def moved(backend, options):
     }
 
 
-def fused(backend, inputs, function=kernrt.rope_and_append, **options):
-    return [backend.numpy(array) for array in function(*inputs.on(backend), **moved(backend, options))]
+def fused(backend, inputs, **options):
+    results = kernrt.rope_and_append(*inputs.on(backend), **moved(backend, options))
+    return [backend.numpy(array) for array in results]
 
 
 def in_parts(backend, inputs, rope_options, **cache_options):
@@ -121,20 +122,20 @@ def test_against_float64(backend, rng, dtype, dims, rotary_dim, tokens, interlea
     assert (np.delete(rows_in(k_cache, slice(None)), inputs.slots[stored], axis=0) == 7).all()
 
 
+@pytest.mark.parametrize("interleave", [False, True])
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_each_head_size_is_a_norm_and_then_the_bits_of_the_parts(backend, rng, dtype):
-    dims = [*range(8, 257, 8), 512, 1024, 2, 50, 1022] if backend.has_views else [72, 256]
+def test_each_head_size_is_a_norm_and_then_the_bits_of_the_parts(backend, rng, dtype, interleave):
+    # JAX compiles for each shape.
+    dims = [72, 256] if backend.framework == "jax" else [*range(8, 257, 8), 512, 1024, 2, 50, 1022]
+    options = {"interleave": interleave}
     for dim in dims:
         inputs, weights = make_inputs(rng, 2, dims=(dim, dim), dtype=dtype), weights_for(rng, dim, dtype)
-        q, k_cache, _ = fused(backend, inputs._replace(positions=np.int32([-1, -1])), **weights)
+        q, k_cache, _ = fused(backend, inputs._replace(positions=np.int32([-1, -1])), **weights, **options)
         normalised = inputs._replace(q=q, k=rows_in(k_cache, inputs.slots))
         for actual, x, weight in zip(normalised[:2], inputs[:2], weights.values(), strict=True):
             expected = norm.rmsnorm(x, weight)
             assert_rounded(actual, expected, dtype, norm_error(expected))
-        for options in ({}, {"interleave": True}):
-            assert_all_same(
-                fused(backend, inputs, **weights, **options), in_parts(backend, normalised, options)
-            )
+        assert_all_same(fused(backend, inputs, **weights, **options), in_parts(backend, normalised, options))
 
 
 @pytest.mark.sanitizer

@@ -44,11 +44,14 @@ struct ApplyTokenBitmask {
     expect_apart(call, logits, bitmask);
     const int32_t rows = lesser(count_rows(logits, 1), count_rows(bitmask, 1));
     const int64_t masked_columns = lesser(bitmask.size(-1), bits::kMaxVocabulary) * bits::kWordBits;
+    const auto columns = static_cast<int32_t>(lesser(logits.size(-1), masked_columns));
     const bits::BitmaskParams params{
         .selected = indices ? count_rows(indices, 0) : rows,
         .rows = rows,
-        .columns = static_cast<int32_t>(lesser(logits.size(-1), masked_columns)),
+        .columns = columns,
         .dtype = dtype,
+        .aligned = logits.stride(-1) == 1 && bitmask.stride(-1) == 1 && logits.rows_aligned_to(kPackBytes) &&
+                   columns % (kPackBytes / size_of(dtype)) == 0,
         .logit_stride = logits.stride(-1),
         .word_stride = bitmask.stride(-1),
         .indices = indices.indices(),

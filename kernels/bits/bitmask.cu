@@ -24,7 +24,25 @@ __device__ __forceinline__ uint4 masked(uint4 pack, uint32_t banned, uint32_t fi
   return {word(pack.x, 0), word(pack.y, 1), word(pack.z, 2), word(pack.w, 3)};
 }
 
-template <class Bits>
+// A MaskWindow of one pack of aligned rows, whose bits lie in one byte. It takes far fewer instructions.
+class AlignedWindow {
+ public:
+  AlignedWindow() = default;
+
+  __device__ __forceinline__ AlignedWindow(const BitmaskParams& params, const uint32_t* words, uint32_t first,
+                                           int size)
+      : byte_(first < params.columns ? reinterpret_cast<const uint8_t*>(words)[first / 8] : 0xff),
+        shift_(first % 8),
+        size_(size) {}
+
+  __device__ __forceinline__ uint32_t banned() const { return ~byte_ >> shift_ & ((1u << size_) - 1); }
+
+ private:
+  uint32_t byte_;
+  int shift_, size_;
+};
+
+template <class Bits, bool kAligned>
 __global__ void __launch_bounds__(kRowCtaThreads)
     apply_bitmask(const __grid_constant__ BitmaskParams params, uint32_t fill) {
   constexpr int kSize = kPackBytes / sizeof(Bits);
@@ -37,14 +55,15 @@ __global__ void __launch_bounds__(kRowCtaThreads)
   Bits* logits = params.logits.at<Bits>(static_cast<int32_t>(row));
   const uint32_t* words = params.bitmask.at<uint32_t>(static_cast<int32_t>(row));
   const auto column = [&](int turn) {
-    return first_pack_column(logits) +
+    return (kAligned ? 0 : first_pack_column(logits)) +
            static_cast<int>(item_of(blockIdx.x, blockDim.x, threadIdx.x, turn)) * kSize;
   };
 
-  MaskWindow windows[kItemsPerThread];
+  using Window = std::conditional_t<kAligned, AlignedWindow, MaskWindow>;
+  Window windows[kItemsPerThread];
 #pragma unroll
   for (int turn = 0; turn < kItemsPerThread; ++turn)
-    windows[turn] = MaskWindow(params, words, column(turn), kSize);
+    windows[turn] = Window(params, words, column(turn), kSize);
 
   uint32_t banned[kItemsPerThread];
   bool is_whole[kItemsPerThread];
@@ -52,7 +71,11 @@ __global__ void __launch_bounds__(kRowCtaThreads)
 #pragma unroll
   for (int turn = 0; turn < kItemsPerThread; ++turn) {
     banned[turn] = windows[turn].banned();
-    is_whole[turn] = windows[turn].count() == kSize && params.logit_stride == 1;
+    if constexpr (kAligned) {
+      is_whole[turn] = true;
+    } else {
+      is_whole[turn] = windows[turn].count() == kSize && params.logit_stride == 1;
+    }
     if (is_whole[turn] && banned[turn] != 0 && banned[turn] != kAllBanned) {
       packs[turn] = *reinterpret_cast<const uint4*>(logits + column(turn));
     }
@@ -72,13 +95,19 @@ __global__ void __launch_bounds__(kRowCtaThreads)
   }
 }
 
+template <class Bits>
+void launch_with(const BitmaskParams& params, uint32_t fill, const Stream& stream) {
+  const LaunchShape shape = launch_shape(choose(params, stream.gpu));
+  if (params.aligned) return launch<apply_bitmask<Bits, true>>(shape, stream, params, fill);
+  launch<apply_bitmask<Bits, false>>(shape, stream, params, fill);
+}
+
 }  // namespace
 
 void run_cuda(const BitmaskParams& params, const Stream& stream) {
-  const LaunchShape shape = launch_shape(choose(params, stream.gpu));
   const uint32_t fill = minus_infinity(params.dtype);
-  if (params.dtype == DType::kFloat32) return launch<apply_bitmask<uint32_t>>(shape, stream, params, fill);
-  launch<apply_bitmask<uint16_t>>(shape, stream, params, fill << 16 | fill);
+  if (params.dtype == DType::kFloat32) return launch_with<uint32_t>(params, fill, stream);
+  launch_with<uint16_t>(params, fill << 16 | fill, stream);
 }
 
 }  // namespace kernrt::bits

@@ -22,6 +22,7 @@ struct BitmaskParams {
   int32_t rows;      // that both arrays have
   int32_t columns;   // likewise
   DType dtype;
+  bool aligned;                       // the columns are whole, aligned packs, and the words are dense
   int64_t logit_stride, word_stride;  // along a row, in elements
   IndexArray indices;
   Rows logits, bitmask;

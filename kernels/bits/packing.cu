@@ -10,18 +10,34 @@ namespace {
 
 constexpr int kScanThreads = 512;
 
+__device__ __forceinline__ int64_t own_byte(int turn) {
+  return item_of(blockIdx.x, blockDim.x, threadIdx.x, turn);
+}
+
 // `flags_of(byte)` is called for rising bytes.
 template <class FlagsOf>
 __device__ __forceinline__ void pack_bytes(const uint8_t* x, int64_t length, uint8_t* out, int64_t bytes,
                                            bool big_endian, FlagsOf flags_of) {
-  const auto byte = [](int turn) { return item_of(blockIdx.x, blockDim.x, threadIdx.x, turn); };
   FlagWindow windows[kItemsPerThread];
 #pragma unroll
   for (int turn = 0; turn < kItemsPerThread; ++turn)
-    windows[turn] = FlagWindow(x, length, flags_of(byte(turn)));
+    windows[turn] = FlagWindow(x, length, flags_of(own_byte(turn)));
 #pragma unroll
   for (int turn = 0; turn < kItemsPerThread; ++turn) {
-    if (byte(turn) < bytes) out[byte(turn)] = windows[turn].packed(big_endian);
+    if (own_byte(turn) < bytes) out[own_byte(turn)] = windows[turn].packed(big_endian);
+  }
+}
+
+// For a row of whole, aligned words, which takes far fewer instructions.
+__device__ __forceinline__ void pack_words(const uint64_t* words, uint8_t* out, int64_t bytes,
+                                           bool big_endian) {
+  uint64_t flags[kItemsPerThread];
+#pragma unroll
+  for (int turn = 0; turn < kItemsPerThread; ++turn)
+    flags[turn] = own_byte(turn) < bytes ? words[own_byte(turn)] : 0;
+#pragma unroll
+  for (int turn = 0; turn < kItemsPerThread; ++turn) {
+    if (own_byte(turn) < bytes) out[own_byte(turn)] = pack_word(flags[turn], big_endian);
   }
 }
 
@@ -31,6 +47,9 @@ __global__ void __launch_bounds__(kRowCtaThreads) pack_rows(const __grid_constan
   uint8_t* out = params.out.at<uint8_t>(row);
   wait_for_predecessor();
   if (row >= params.rows) return;
+  if ((reinterpret_cast<uintptr_t>(x) | params.length) % 8 == 0) {
+    return pack_words(reinterpret_cast<const uint64_t*>(x), out, params.row_bytes(), params.big_endian);
+  }
   pack_bytes(x, params.length, out, params.row_bytes(), params.big_endian,
              [&](int64_t byte) { return Range{8 * byte, params.length}; });
 }

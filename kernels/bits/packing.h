@@ -12,6 +12,14 @@ struct Range {
   int64_t begin, end;
 };
 
+// Eight flags, the first in the lowest byte.
+KERNRT_HD uint8_t pack_word(uint64_t flags, bool big_endian) {
+  constexpr uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f;
+  const uint64_t ones = ((((flags & kLowBits) + kLowBits) | flags) & ~kLowBits) >> 7;
+  // The product gathers the eight bits in its top byte, and no two of its terms meet to carry.
+  return static_cast<uint8_t>(ones * (big_endian ? 0x8040201008040201 : 0x0102040810204080) >> 56);
+}
+
 // The flags of one byte, from the aligned words around them where those lie inside the row. Reading and
 // using them are apart, so that a GPU thread can have several reads in flight.
 class FlagWindow {
@@ -33,12 +41,12 @@ class FlagWindow {
       // In two steps, since a shift by 64 is undefined.
       flags = (low_ >> 8 * lead() | high_ << 8 << (56 - 8 * lead())) & ~uint64_t{0} >> (64 - 8 * count_);
     } else {
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
       for (int at = 0; at < count_; ++at) flags |= uint64_t{flags_[at]} << 8 * at;
     }
-    constexpr uint64_t kLowBits = 0x7f7f7f7f7f7f7f7f;
-    const uint64_t ones = ((((flags & kLowBits) + kLowBits) | flags) & ~kLowBits) >> 7;
-    // The product gathers the eight bits in its top byte, and no two of its terms meet to carry.
-    return static_cast<uint8_t>(ones * (big_endian ? 0x8040201008040201 : 0x0102040810204080) >> 56);
+    return pack_word(flags, big_endian);
   }
 
  private:
