@@ -15,3 +15,12 @@ def dlpack_dtype(dtype: Any) -> int:
     if code is None or bits > 128 or not dtype.isnative:
         raise TypeError(f"its dtype is {dtype}, expected a number type in this machine's byte order")
     return int(code | bits << 8 | 1 << 16)
+
+
+def known_dtype(dtype: Any) -> Any:
+    """A dtype or its name, in a form that NumPy takes even if nothing has imported ml_dtypes yet."""
+    if isinstance(dtype, str) and dtype.startswith("float8"):
+        import ml_dtypes
+
+        return getattr(ml_dtypes, dtype)
+    return dtype

@@ -7,7 +7,7 @@ import cupy
 
 from kernrt._declarations import Declaration, Fresh
 from kernrt._library import native
-from kernrt.adapters._dtypes import dlpack_dtype
+from kernrt.adapters._dtypes import dlpack_dtype, known_dtype
 
 
 def _describe(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int, int, bool]:
@@ -16,6 +16,7 @@ def _describe(array: Any) -> tuple[int, tuple[int, ...], tuple[int, ...], int, i
 
 
 def _empty(shape: tuple[int, ...], dtype: Any) -> Any:
+    dtype = known_dtype(dtype)
     try:
         return cupy.ndarray(shape, dtype)
     except ValueError:

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernrt._declarations import Declaration, Fresh
 from kernrt._library import native
-from kernrt.adapters._dtypes import dlpack_dtype
+from kernrt.adapters._dtypes import dlpack_dtype, known_dtype
 
 _FRAMEWORK = native.Framework(
     array_name="a NumPy array",
@@ -20,7 +20,7 @@ _FRAMEWORK = native.Framework(
         -1,
         a.flags.writeable,
     ),
-    allocate=lambda shape, dtype, _: np.empty(shape, dtype),
+    allocate=lambda shape, dtype, _: np.empty(shape, known_dtype(dtype)),
     current_stream=None,
 )
 

@@ -76,6 +76,19 @@ def test_add_rmsnorm_offset_by_one_element(backend, rng):
     assert_normalised(x.read(), reference.add_rmsnorm(*arrays)[0], "bfloat16")
 
 
+@on(views=True)
+@pytest.mark.sanitizer
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_rmsnorm_over_the_heads_of_a_fused_qkv(backend, rng, dim):
+    values, weight = normal(rng, (37, 6 + 2 + 2, dim), "bfloat16"), normal(rng, dim, "bfloat16")
+    qkv = backend.array(values)
+    for heads in (qkv[:, :6], qkv[:, 6:8]):
+        kernrt.rmsnorm(heads, backend.array(weight), out=heads)
+    result = backend.numpy(qkv)
+    assert_normalised(result[:, :8], reference.rmsnorm(values[:, :8], weight), "bfloat16")
+    assert_same_bits(result[:, 8:], values[:, 8:])
+
+
 @pytest.mark.parametrize("width", [64, 512])
 def test_batch_invariance(backend, rng, width):
     x, weight = normal(rng, (4500, width), "float32"), backend.array(normal(rng, width, "float32"))

@@ -61,6 +61,11 @@ def test_the_header_is_what_the_declarations_give():
 CALLERS = {
     "merge_states": ("merge_states", {"out_b": np.ones((2, 2)), "lse_b": np.ones(2)}),
     "merge_stacked_states": ("merge_states", {"axis": 0}),
+    "quantize": ("quantize", {"dtype": "int8"}),
+    "quantize_per_tensor": ("quantize", {"dtype": "int8", "per_tensor": True}),
+    "rmsnorm_and_quantize": ("rmsnorm_and_quantize", {"dtype": "int8"}),
+    "add_rmsnorm_and_quantize": ("add_rmsnorm_and_quantize", {"dtype": "int8"}),
+    "gate_and_quantize": ("gate_and_quantize", {"dtype": "int8"}),
 }
 
 
@@ -76,7 +81,7 @@ def test_python_defaults_are_the_declared_ones(name, monkeypatch):
     caller, required = CALLERS.get(name, (name, {}))
     function = getattr(kernrt, caller)
     parameters = inspect.signature(function).parameters.values()
-    required = required | {each.name: np.ones((2, 2)) for each in parameters if each.default is each.empty}
+    required = {each.name: np.ones((2, 2)) for each in parameters if each.default is each.empty} | required
     function(**required)
     assert tuple(passed) == DECLARATIONS[name].passed
     for argument, value in passed.items():

@@ -10,8 +10,9 @@ import native_programs
 from backends import DTYPES, normal, on
 
 
-def test_launch_shapes(tmp_path):
-    native_programs.run(native_programs.build("row_launches", tmp_path))
+@pytest.mark.parametrize("program", ["row_launches", "quantize_launches"])
+def test_launch_shapes(tmp_path, program):
+    native_programs.run(native_programs.build(program, tmp_path))
 
 
 def test_bfloat16_and_not_its_bits(backend):
@@ -63,7 +64,9 @@ def test_rows_beyond_32_bits(backend, rng):
         kernrt.rope(rows, None, positions)
         kernrt.merge_states(rows, lse, backend.array(x), lse, out=rows)
         kernrt.silu_and_mul(rows, out=rows[..., :64])
-        results.append([backend.numpy(array) for array in (rows, kernrt.sample(rows, seed=0))])
+        kernrt.layernorm(rows, weight, out=rows)
+        quantised = *kernrt.quantize(rows, "int8"), *kernrt.quantize(rows, "int8", per_tensor=True)
+        results.append([backend.numpy(array) for array in (rows, kernrt.sample(rows, seed=0), *quantised)])
     for expected, actual in zip(*results, strict=True):
         assert_same_bits(actual, expected)
 

@@ -1,45 +1,19 @@
-#include <cmath>
-
+#include "ffi/ops/norm_arguments.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/runtime/export.h"
-#include "kernels/norm/params.h"
 
 namespace kernrt::ffi {
 namespace {
 
-// What the two ops share. Each leaves one of `out` and `residual` absent.
-struct Norm {
-  Tensor x, residual, weight, out;
-  double eps = 1e-6;
-  double weight_offset = 0.0;
-
-  void declare_options(Declaration& op) const {
-    op.option("eps", eps, "added to the mean square");
-    op.option("weight_offset", weight_offset, "added to the weight, in fp32; Gemma's is 1");
-  }
+// What the two RMS norms share. Each leaves one of `out` and `residual` absent.
+struct Norm : RmsArguments {
+  Tensor out;
 
   void run(Call& call) const {
-    const DType dtype = x.float_type();
-    x.expect_dense_rows();
-    if (residual) expect_rows_like(residual, x);
-    weight.expect_type_of(x);
-    weight.expect_shape({x.size(-1)}, "[width]");
-    weight.expect_dense_rows();
+    RowShape shape = checked_shape();
     if (out) expect_rows_like(out, x);
-    require(eps >= 0 && std::isfinite(static_cast<float>(eps)), "eps is ", eps,
-            ", expected a finite number, 0 or more");
-    require(std::isfinite(static_cast<float>(weight_offset)), "weight_offset is ", weight_offset,
-            ", expected a finite number");
-    const bool aligned = is_in_packs(x) && is_in_packs(residual) && is_in_packs(weight) && is_in_packs(out);
-    call.launch(norm::Params{
-        .shape = {count_rows(x, 1), x.size(-1), dtype, aligned},
-        .eps = static_cast<float>(eps),
-        .weight_offset = static_cast<float>(weight_offset),
-        .weight = weight.data(),
-        .x = rows_of(x, 1),
-        .out = rows_of(out ? out : x, 1),
-        .residual = rows_of(residual, 1),
-    });
+    shape.aligned = shape.aligned && is_in_packs(out);
+    call.launch(norm::RmsParams{shape, input(), rows_of(out ? out : x, 1)});
   }
 };
 
@@ -67,8 +41,45 @@ struct AddRmsNorm : Norm {
   }
 };
 
+struct LayerNorm {
+  static constexpr const char* kName = "layernorm";
+  Tensor x, weight, bias, out;
+  double eps = 1e-5;
+
+  void declare(Declaration& op) const {
+    op.doc("out = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias, along the last axis.");
+    op.input("x", x, "[..., width], float16, bfloat16 or float32").rowwise();
+    op.input("weight", weight, "[width], of x's dtype or float32");
+    op.input("bias", bias, "like weight").optional();
+    op.output("out", out, "like x, and may be x").rowwise();
+    op.option("eps", eps, "added to the variance");
+  }
+
+  void run(Call& call) const {
+    const DType dtype = x.float_type();
+    x.expect_dense_rows();
+    const bool has_fp32_weights = same_type(weight.dtype(), to_dlpack(DType::kFloat32));
+    if (!has_fp32_weights && !same_type(weight.dtype(), x.dtype())) {
+      fail(ErrorKind::kType, "weight has dtype ", TypeName{weight.dtype()}, ", expected that of x, ",
+           TypeName{x.dtype()}, dtype == DType::kFloat32 ? "" : ", or float32");
+    }
+    weight.expect_shape({x.size(-1)}, "[width]");
+    weight.expect_dense_rows();
+    if (bias) expect_rows_like(bias, weight);
+    expect_rows_like(out, x);
+    const bool aligned = is_in_packs(x) && is_in_packs(weight) && is_in_packs(bias) && is_in_packs(out);
+    call.launch(norm::LayerParams{
+        .shape = {count_rows(x, 1), x.size(-1), dtype, aligned},
+        .has_fp32_weights = has_fp32_weights,
+        .input = {checked_eps(eps), 1.f / x.size(-1), weight.data(), bias.data(), rows_of(x, 1)},
+        .out = rows_of(out, 1),
+    });
+  }
+};
+
 }  // namespace
 }  // namespace kernrt::ffi
 
 KERNRT_EXPORT_OP(rmsnorm, kernrt::ffi::RmsNorm);
 KERNRT_EXPORT_OP(add_rmsnorm, kernrt::ffi::AddRmsNorm);
+KERNRT_EXPORT_OP(layernorm, kernrt::ffi::LayerNorm);

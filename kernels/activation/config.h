@@ -1,13 +1,15 @@
 #pragma once
 
 #include "kernels/activation/params.h"
-#include "kernels/common/row_tiling.h"
 
 namespace kernrt::activation {
 
-// A thread for each pack of the output.
-inline RowTiling choose(const Shape& shape, const Gpu& gpu) {
-  return spread_items(shape.rows, shape.width / pack_size(shape.dtype, shape.aligned), gpu);
+// Of the output, for each thread.
+inline constexpr int kHeldPacks = 1;
+
+inline RowLaunch choose(const RowShape& shape, const Gpu& gpu) {
+  const int held_packs = shape.can_be_held() ? kHeldPacks : 0;
+  return {spread_items(shape.rows, ceil_div(shape.packs(), greater(held_packs, 1)), gpu), held_packs};
 }
 
 }  // namespace kernrt::activation

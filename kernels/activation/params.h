@@ -1,22 +1,24 @@
-// Gated activation: the first half of each row, activated, times its second half.
+// Gated activation: each row holds gates and as many ups, and each pair gives one value.
 #pragma once
 
-#include "kernels/common/device.h"
-#include "kernels/common/dtype.h"
-#include "kernels/common/rows.h"
+#include "kernels/common/row_pipeline.h"
 
 namespace kernrt::activation {
 
-struct Shape {
-  int32_t rows;
-  int64_t width;  // of `out`, and half that of `x`
-  DType dtype;
-  bool aligned;  // all half rows are whole, aligned packs
+enum class Function { kSilu, kGelu, kGeluTanh, kClampedSwiglu };
+
+struct GateInput {
+  Function function;
+  bool interleaved;    // gates and ups take turns; or else the gates come first
+  float alpha, limit;  // of kClampedSwiglu
+  int64_t width;       // of the result, and half that of `x`
+  Rows x;
 };
 
 struct Params {
-  Shape shape;
-  Rows x, out;
+  RowShape shape;
+  GateInput input;
+  Rows out;
 };
 
 void run_cpu(const Params& params);

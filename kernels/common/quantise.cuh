@@ -1,4 +1,5 @@
-// Stores to FP8 on the GPU. They round to nearest even and saturate, infinities too, and NaN stays NaN.
+// Stores to 8 bits on the GPU. They round to nearest even and saturate, infinities too. In FP8, NaN stays
+// NaN.
 #pragma once
 
 #include <cuda_fp8.h>
@@ -13,6 +14,19 @@ __device__ __forceinline__ uint32_t pack_fp8_pair(float low, float high) {
   static_assert(std::is_same_v<T, E4M3> || std::is_same_v<T, E5M2>);
   constexpr __nv_fp8_interpretation_t kFormat = std::is_same_v<T, E4M3> ? __NV_E4M3 : __NV_E5M2;
   return __nv_cvt_float2_to_fp8x2(make_float2(low, high), __NV_SATFINITE, kFormat);
+}
+
+// Four values in a register, `a` at the lowest address. NaN becomes 0.
+__device__ __forceinline__ uint32_t pack_int8_quad(float a, float b, float c, float d) {
+  // Each instruction shifts what it is given up by two bytes, and puts its second value lowest.
+  const auto push = [](float high, float low, uint32_t earlier) {
+    uint32_t word;
+    asm("cvt.pack.sat.s8.s32.b32 %0, %1, %2, %3;"
+        : "=r"(word)
+        : "r"(__float2int_rn(high)), "r"(__float2int_rn(low)), "r"(earlier));
+    return word;
+  };
+  return push(b, a, push(d, c, 0));
 }
 
 // Rounds `element(0)` to `element(kSize - 1)`, and stores them in one access, at a multiple of kSize bytes.

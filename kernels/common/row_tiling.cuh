@@ -21,7 +21,8 @@ __device__ __forceinline__ uint32_t this_row() {
 __device__ __forceinline__ int64_t this_item() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 // The sum over a row's lanes, in each of them, and in an order that their number alone decides. Every thread
-// of the CTA calls it, once in a kernel.
+// of the CTA calls it, once in a kernel for each kTurn.
+template <int kTurn = 0>
 __device__ __forceinline__ float sum_over_lanes(float value) {
 #pragma unroll
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {

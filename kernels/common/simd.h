@@ -22,6 +22,8 @@ inline constexpr Ints kLaneIndex = {0, 1, 2, 3, 4, 5, 6, 7};
 
 inline Floats splat(float value) { return value - Floats{}; }
 
+inline Floats abs(Floats values) { return Floats(Words(values) & 0x7fffffff); }
+
 // Both give `a` where either is NaN.
 inline Floats max(Floats a, Floats b) { return b > a ? b : a; }
 inline Floats min(Floats a, Floats b) { return b < a ? b : a; }
@@ -88,6 +90,14 @@ Bytes to_fp8(Floats values) {
   return __builtin_convertvector(narrow(values == values ? number : 0x7f), Bytes);
 }
 
+// NaN becomes 0.
+inline Bytes to_int8(Floats values) {
+  constexpr float kRounder = 0x1.8p23f;  // leaves the integer in the low bits of the sum
+  const Floats limited = min(max(values, splat(-128.f)), splat(127.f));
+  const Words bits = Words((values == values ? limited : 0.f) + kRounder);
+  return __builtin_convertvector(narrow(bits), Bytes);
+}
+
 template <class Combine>
 float fold(Floats values, Combine combine) {
   values = combine(values, __builtin_shufflevector(values, values, 4, 5, 6, 7, 0, 1, 2, 3));
@@ -120,6 +130,9 @@ template <class T>
 void store(T* target, Floats values) {
   if constexpr (std::is_same_v<T, float>) {
     std::memcpy(target, &values, sizeof values);
+  } else if constexpr (std::is_same_v<T, int8_t>) {
+    const detail::Bytes bits = detail::to_int8(values);
+    std::memcpy(target, &bits, sizeof bits);
   } else if constexpr (sizeof(T) == 1) {
     const detail::Bytes bits = detail::to_fp8<T>(values);
     std::memcpy(target, &bits, sizeof bits);

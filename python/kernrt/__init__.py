@@ -1,13 +1,14 @@
 """The kernels of LLM serving. The arrays choose the framework (PyTorch, JAX, CuPy, NumPy) and device."""
 
-from kernrt._activation import silu_and_mul
+from kernrt._activation import clamped_swiglu, gelu_and_mul, silu_and_mul
 from kernrt._attention import Attention, attention
 from kernrt._cache import append_kv
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
-from kernrt._norm import add_rmsnorm, rmsnorm
+from kernrt._norm import add_rmsnorm, layernorm, rmsnorm
 from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._plan import Plan
+from kernrt._quantize import add_rmsnorm_and_quantize, gate_and_quantize, quantize, rmsnorm_and_quantize
 from kernrt._rope import rope
 from kernrt._sampling import sample
 
@@ -17,12 +18,19 @@ __all__ = [
     "Attention",
     "Plan",
     "add_rmsnorm",
+    "add_rmsnorm_and_quantize",
     "append_kv",
     "attention",
+    "clamped_swiglu",
+    "gate_and_quantize",
+    "gelu_and_mul",
     "kv_lens_from_pages",
+    "layernorm",
     "locate_tokens",
     "merge_states",
+    "quantize",
     "rmsnorm",
+    "rmsnorm_and_quantize",
     "rope",
     "sample",
     "silu_and_mul",

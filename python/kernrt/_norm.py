@@ -4,6 +4,7 @@ from kernrt._op import OPS, Array, call, like
 
 _RMSNORM = OPS["rmsnorm"]
 _ADD_RMSNORM = OPS["add_rmsnorm"]
+_LAYERNORM = OPS["layernorm"]
 
 
 def rmsnorm(
@@ -38,3 +39,18 @@ def add_rmsnorm(
     """
     x, residual = call(_ADD_RMSNORM, x, residual, weight, eps, weight_offset)
     return x, residual
+
+
+def layernorm(
+    x: Array, weight: Array, bias: Array | None = None, eps: float = 1e-5, *, out: Array | None = None
+) -> Array:
+    """Return `(x - mean(x)) / sqrt(var(x) + eps) * weight + bias`, computed in fp32.
+
+    Args:
+        x: `[..., width]`, float16, bfloat16 or float32.
+        weight: `[width]`, of the same dtype or float32.
+        bias: Of the shape and dtype of `weight`.
+        eps: Added to the variance, which is the mean of the squared deviations.
+        out: Where to write the result. It may be `x`.
+    """
+    return call(_LAYERNORM, x, weight, bias, like(x) if out is None else out, eps)[0]

@@ -26,13 +26,16 @@ void expect_covers(const RowTiling& tiling, int64_t rows, int64_t items, int max
 void check(int32_t rows, int32_t width, DType dtype, bool aligned, const Gpu& gpu) {
   const int pack = pack_size(dtype, aligned), packs = width / pack;
 
-  const norm::Config norm = norm::choose({rows, width, dtype, aligned}, gpu);
-  expect_covers(norm.tiling, rows, 1, norm::kMaxLanes);
+  const RowLaunch norm = norm::choose({rows, width, dtype, aligned}, gpu);
+  expect_covers(norm.tiling, rows, 1, kMaxRowLanes);
   EXPECT(norm.tiling.tiles == 1);
   EXPECT(norm.held_packs == 0 || (aligned && norm.held_packs * norm.tiling.lanes >= packs));
   EXPECT(norm.tiling.lanes == norm::choose({1, width, dtype, false}, kH100).tiling.lanes);
 
-  expect_covers(activation::choose({rows, width, dtype, aligned}, gpu), rows, packs, kRowCtaThreads);
+  const RowShape gated{rows, width, dtype, aligned};
+  const RowLaunch gate = activation::choose(gated, gpu);
+  expect_covers(gate.tiling, rows, ceil_div(gated.packs(), greater(gate.held_packs, 1)), kRowCtaThreads);
+  EXPECT(aligned || gate.held_packs == 0);
 
   const RowTiling merge = merge::choose({rows, width, dtype, aligned}, gpu);
   expect_covers(merge, rows, 1, kRowCtaThreads);

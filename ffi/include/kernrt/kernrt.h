@@ -55,6 +55,38 @@ static inline void kernrt_add_rmsnorm_args_init(KernrtAddRmsnormArgs* fields) {
 KernrtStatus kernrt_add_rmsnorm(const KernrtAddRmsnormArgs* args, void* stream);
 KernrtStatus kernrt_add_rmsnorm_scratch_size(const KernrtAddRmsnormArgs* args, int64_t* bytes);
 
+/* residual += x, and the rmsnorm of that sum is quantised, with no rounding in between. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* like x; updated */
+  const DLTensor* residual;
+  /* [width], of x's dtype */
+  const DLTensor* weight;
+  /* [..., width], float8_e4m3fn, float8_e5m2 or int8; written */
+  const DLTensor* out;
+  /* [..., groups], float32, with any strides; without it no scale is computed, and the given one is used;
+   * written; may be NULL */
+  const DLTensor* out_scales;
+  /* the elements of a row that share a computed scale, or 0 for all; default 0 */
+  int64_t group_size;
+  /* the given scale: real = stored * scale; default 1 */
+  double scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* scales;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weight, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtAddRmsnormAndQuantizeArgs;
+void kernrt_add_rmsnorm_and_quantize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_add_rmsnorm_and_quantize_args_init(KernrtAddRmsnormAndQuantizeArgs* fields) {
+  kernrt_add_rmsnorm_and_quantize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_add_rmsnorm_and_quantize(const KernrtAddRmsnormAndQuantizeArgs* args, void* stream);
+KernrtStatus kernrt_add_rmsnorm_and_quantize_scratch_size(const KernrtAddRmsnormAndQuantizeArgs* args, int64_t* bytes);
+
 /* Stores each token's keys and values, divided by their scales, in its slot of a paged cache. */
 typedef struct {
   size_t struct_size;
@@ -199,6 +231,76 @@ static inline void kernrt_attention_config_init(KernrtAttentionConfig* fields) {
   kernrt_attention_config_defaults(fields, sizeof *fields);
 }
 
+/* out = (up + 1) * gate * sigmoid(alpha * gate), after gate and up are clamped by limit. */
+typedef struct {
+  size_t struct_size;
+  /* [..., 2 * width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], of x's dtype; may be the gate half of x; written */
+  const DLTensor* out;
+  /* the slope of clamped_swiglu's sigmoid; default 1.702 */
+  double alpha;
+  /* clamped_swiglu's bound on gate, and on the magnitude of up; default 7 */
+  double limit;
+  /* whether gates and ups take turns, rather than fill half a row each; default false */
+  int64_t interleave;
+} KernrtClampedSwigluArgs;
+void kernrt_clamped_swiglu_defaults(void* fields, size_t struct_size);
+static inline void kernrt_clamped_swiglu_args_init(KernrtClampedSwigluArgs* fields) {
+  kernrt_clamped_swiglu_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_clamped_swiglu(const KernrtClampedSwigluArgs* args, void* stream);
+KernrtStatus kernrt_clamped_swiglu_scratch_size(const KernrtClampedSwigluArgs* args, int64_t* bytes);
+
+/* Quantises a gated activation of x before it is rounded. */
+typedef struct {
+  size_t struct_size;
+  /* [..., 2 * width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], float8_e4m3fn, float8_e5m2 or int8; written */
+  const DLTensor* out;
+  /* [..., groups], float32, with any strides; without it no scale is computed, and the given one is used;
+   * written; may be NULL */
+  const DLTensor* out_scales;
+  /* the elements of a row that share a computed scale, or 0 for all; default 0 */
+  int64_t group_size;
+  /* the given scale: real = stored * scale; default 1 */
+  double scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* scales;
+  /* silu, gelu, gelu_tanh or clamped_swiglu; default "silu" */
+  const char* activation;
+  /* the slope of clamped_swiglu's sigmoid; default 1.702 */
+  double alpha;
+  /* clamped_swiglu's bound on gate, and on the magnitude of up; default 7 */
+  double limit;
+  /* whether gates and ups take turns, rather than fill half a row each; default false */
+  int64_t interleave;
+} KernrtGateAndQuantizeArgs;
+void kernrt_gate_and_quantize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_gate_and_quantize_args_init(KernrtGateAndQuantizeArgs* fields) {
+  kernrt_gate_and_quantize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_gate_and_quantize(const KernrtGateAndQuantizeArgs* args, void* stream);
+KernrtStatus kernrt_gate_and_quantize_scratch_size(const KernrtGateAndQuantizeArgs* args, int64_t* bytes);
+
+/* out = gelu(gate) * up, where each row of x is gate and then up. */
+typedef struct {
+  size_t struct_size;
+  /* [..., 2 * width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], of x's dtype; may be the gate half of x; written */
+  const DLTensor* out;
+  /* none for the GELU that is defined by erf, or tanh; default "none" */
+  const char* approximate;
+} KernrtGeluAndMulArgs;
+void kernrt_gelu_and_mul_defaults(void* fields, size_t struct_size);
+static inline void kernrt_gelu_and_mul_args_init(KernrtGeluAndMulArgs* fields) {
+  kernrt_gelu_and_mul_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_gelu_and_mul(const KernrtGeluAndMulArgs* args, void* stream);
+KernrtStatus kernrt_gelu_and_mul_scratch_size(const KernrtGeluAndMulArgs* args, int64_t* bytes);
+
 /* Finds each request's length: (pages - 1) * page_size + last_page_len, or 0 with no pages. Each array is
  * int32 or int64. */
 typedef struct {
@@ -218,6 +320,27 @@ static inline void kernrt_kv_lens_from_pages_args_init(KernrtKvLensFromPagesArgs
 }
 KernrtStatus kernrt_kv_lens_from_pages(const KernrtKvLensFromPagesArgs* args, void* stream);
 KernrtStatus kernrt_kv_lens_from_pages_scratch_size(const KernrtKvLensFromPagesArgs* args, int64_t* bytes);
+
+/* out = (x - mean(x)) / sqrt(var(x) + eps) * weight + bias, along the last axis. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [width], of x's dtype or float32 */
+  const DLTensor* weight;
+  /* like weight; may be NULL */
+  const DLTensor* bias;
+  /* like x, and may be x; written */
+  const DLTensor* out;
+  /* added to the variance; default 1e-05 */
+  double eps;
+} KernrtLayernormArgs;
+void kernrt_layernorm_defaults(void* fields, size_t struct_size);
+static inline void kernrt_layernorm_args_init(KernrtLayernormArgs* fields) {
+  kernrt_layernorm_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_layernorm(const KernrtLayernormArgs* args, void* stream);
+KernrtStatus kernrt_layernorm_scratch_size(const KernrtLayernormArgs* args, int64_t* bytes);
 
 /* Finds each new token's request, position and slot, or -1 for padding. Each array is int32 or int64. */
 typedef struct {
@@ -389,6 +512,49 @@ static inline void kernrt_plan_update_args_init(KernrtPlanUpdateArgs* fields) {
   kernrt_plan_update_defaults(fields, sizeof *fields);
 }
 
+/* out = x / scale, in 8 bits. The scale is given, or computed for each row or each group of a row. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], float8_e4m3fn, float8_e5m2 or int8; written */
+  const DLTensor* out;
+  /* [..., groups], float32, with any strides; without it no scale is computed, and the given one is used;
+   * written; may be NULL */
+  const DLTensor* out_scales;
+  /* the elements of a row that share a computed scale, or 0 for all; default 0 */
+  int64_t group_size;
+  /* the given scale: real = stored * scale; default 1 */
+  double scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* scales;
+} KernrtQuantizeArgs;
+void kernrt_quantize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_quantize_args_init(KernrtQuantizeArgs* fields) {
+  kernrt_quantize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_quantize(const KernrtQuantizeArgs* args, void* stream);
+KernrtStatus kernrt_quantize_scratch_size(const KernrtQuantizeArgs* args, int64_t* bytes);
+
+/* out = x / scale, in 8 bits, with one scale that is computed for all of x. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], float8_e4m3fn, float8_e5m2 or int8; written */
+  const DLTensor* out;
+  /* float32, one element; written */
+  const DLTensor* out_scales;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+} KernrtQuantizePerTensorArgs;
+void kernrt_quantize_per_tensor_defaults(void* fields, size_t struct_size);
+static inline void kernrt_quantize_per_tensor_args_init(KernrtQuantizePerTensorArgs* fields) {
+  kernrt_quantize_per_tensor_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_quantize_per_tensor(const KernrtQuantizePerTensorArgs* args, void* stream);
+KernrtStatus kernrt_quantize_per_tensor_scratch_size(const KernrtQuantizePerTensorArgs* args, int64_t* bytes);
+
 /* out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. */
 typedef struct {
   size_t struct_size;
@@ -409,6 +575,36 @@ static inline void kernrt_rmsnorm_args_init(KernrtRmsnormArgs* fields) {
 }
 KernrtStatus kernrt_rmsnorm(const KernrtRmsnormArgs* args, void* stream);
 KernrtStatus kernrt_rmsnorm_scratch_size(const KernrtRmsnormArgs* args, int64_t* bytes);
+
+/* Quantises the rmsnorm of x before it is rounded. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [width], of x's dtype */
+  const DLTensor* weight;
+  /* [..., width], float8_e4m3fn, float8_e5m2 or int8; written */
+  const DLTensor* out;
+  /* [..., groups], float32, with any strides; without it no scale is computed, and the given one is used;
+   * written; may be NULL */
+  const DLTensor* out_scales;
+  /* the elements of a row that share a computed scale, or 0 for all; default 0 */
+  int64_t group_size;
+  /* the given scale: real = stored * scale; default 1 */
+  double scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* scales;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weight, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtRmsnormAndQuantizeArgs;
+void kernrt_rmsnorm_and_quantize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_rmsnorm_and_quantize_args_init(KernrtRmsnormAndQuantizeArgs* fields) {
+  kernrt_rmsnorm_and_quantize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_rmsnorm_and_quantize(const KernrtRmsnormAndQuantizeArgs* args, void* stream);
+KernrtStatus kernrt_rmsnorm_and_quantize_scratch_size(const KernrtRmsnormAndQuantizeArgs* args, int64_t* bytes);
 
 /* Rotates pair i of each head's channels by the angle position * theta^(-2 i / rotary_dim). */
 typedef struct {
