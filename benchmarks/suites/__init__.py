@@ -1,6 +1,6 @@
 """One table of cases in each module."""
 
-from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling
+from benchmarks.suites import decode, host, mixes, options, portable, prefill, quantize, rows, sampling
 
 SUITES = {
     "decode": decode.SUITE,
@@ -9,6 +9,7 @@ SUITES = {
     "options": options.SUITE,
     "portable": portable.SUITE,
     "rows": rows.SUITE,
+    "quantize": quantize.SUITE,
     "sampling": sampling.SUITE,
     "host": host.SUITE,
 }

@@ -1,7 +1,7 @@
 """The ops that treat each row alone, in bf16. Named by rows x width."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -110,6 +110,76 @@ def add_rmsnorm(rows: int, width: int) -> RowCase:
     )
 
 
+def rmsnorm_over_heads(rows: int) -> RowCase:
+    """The query heads of a fused QKV."""
+
+    def make_arguments(random: RandomTensors) -> tuple[Tensor, ...]:
+        qkv = random.normal(rows, QO_HEADS + 2 * KV_HEADS, HEAD_DIM)
+        return qkv[:, :QO_HEADS], random.normal(HEAD_DIM), random.normal(rows, QO_HEADS, HEAD_DIM)
+
+    name = f"rmsnorm {rows}x{QO_HEADS}x{HEAD_DIM} of QKV"
+    return replace(rmsnorm(rows * QO_HEADS, HEAD_DIM), name=name, make_arguments=make_arguments)
+
+
+def layernorm(rows: int, width: int, weight_dtype: Any = torch.bfloat16) -> RowCase:
+    def pytorch(x: Tensor, weight: Tensor, bias: Tensor, _: Tensor | None = None) -> Tensor:
+        return torch.nn.functional.layer_norm(x, (width,), weight, bias, EPS)
+
+    def flashinfer(x: Tensor, weight: Tensor, bias: Tensor, _: Tensor) -> Tensor:
+        return import_flashinfer().norm.layernorm(x, weight, bias, EPS)
+
+    is_mixed = weight_dtype == torch.float32
+    return RowCase(
+        name=f"layernorm {rows}x{width}" + " fp32 weights" * is_mixed,
+        values_read=rows * width,
+        values_written=rows * width,
+        make_arguments=lambda random: (
+            random.normal(rows, width),
+            random.normal(width, dtype=weight_dtype),
+            random.normal(width, dtype=weight_dtype),
+            random.normal(rows, width),
+        ),
+        reference=lambda x, weight, bias, _: [pytorch(x.float(), weight.float(), bias.float())],
+        contenders={
+            KERNRT: lambda x, weight, bias, out: kernrt.layernorm(x, weight, bias, EPS, out=out),
+            **({"FlashInfer": flashinfer} if is_mixed else {"PyTorch": pytorch}),
+        },
+    )
+
+
+def gated(
+    name: str, rows: int, width: int, op: Callable[..., Tensor], pytorch: Callable[[Tensor], Tensor]
+) -> RowCase:
+    return RowCase(
+        name=f"{name} {rows}x{width}",
+        values_read=2 * rows * width,
+        values_written=rows * width,
+        make_arguments=lambda random: (random.normal(rows, 2 * width), random.normal(rows, width)),
+        reference=lambda x, _: [pytorch(x.float())],
+        contenders={KERNRT: lambda x, out: op(x, out=out), "PyTorch": lambda x, _: pytorch(x)},
+    )
+
+
+def gelu_and_mul(rows: int, width: int, approximate: str = "none") -> RowCase:
+    return gated(
+        "gelu_and_mul" + " tanh" * (approximate == "tanh"),
+        rows,
+        width,
+        partial(kernrt.gelu_and_mul, approximate=approximate),
+        lambda x: torch.nn.functional.gelu(x[:, :width], approximate=approximate) * x[:, width:],
+    )
+
+
+def clamped_swiglu(rows: int, width: int) -> RowCase:
+    def pytorch(x: Tensor) -> Tensor:
+        gate, up = x[:, 0::2].clamp(max=7), x[:, 1::2].clamp(-7, 7)
+        return (up + 1) * gate * torch.sigmoid(1.702 * gate)
+
+    return gated(
+        "clamped_swiglu interleaved", rows, width, partial(kernrt.clamped_swiglu, interleave=True), pytorch
+    )
+
+
 def silu_and_mul(rows: int, width: int) -> RowCase:
     return RowCase(
         name=f"silu_and_mul {rows}x{width}",
@@ -161,8 +231,18 @@ SUITE = Suite(
         rmsnorm(16384, 4096),
         rmsnorm(8192, 8192),
         rmsnorm(262144, 128),
+        rmsnorm_over_heads(64),
+        rmsnorm_over_heads(8192),
         add_rmsnorm(64, 4096),
         add_rmsnorm(16384, 4096),
+        layernorm(64, 4096),
+        layernorm(16384, 4096),
+        layernorm(16384, 4096, torch.float32),
+        gelu_and_mul(64, 14336),
+        gelu_and_mul(8192, 14336),
+        gelu_and_mul(8192, 14336, "tanh"),
+        clamped_swiglu(64, 2880),
+        clamped_swiglu(32768, 2880),
         silu_and_mul(64, 14336),
         silu_and_mul(8192, 14336),
         rope(64),
