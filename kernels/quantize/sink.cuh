@@ -124,7 +124,7 @@ struct Sink {
     if (target.scaling == Scaling::kPerGroup) {
       scale_groups(spans, values, inverses);
     } else {
-      const float inverse = is_shared() ? shared_inverse : scale_row(values);
+      const float inverse = is_shared() ? shared_inverse : scale_row(spans, values);
 #pragma unroll
       for (float& each : inverses) each = inverse;
     }
@@ -184,12 +184,14 @@ struct Sink {
   }
 
   template <int kPacks>
-  __device__ __forceinline__ float scale_row(const Values<T> (&values)[kPacks]) const {
+  __device__ __forceinline__ float scale_row(HeldSpans<T, kPacks> spans,
+                                             const Values<T> (&values)[kPacks]) const {
     float magnitude = 0.f;
 #pragma unroll
     for (int pack = 0; pack < kPacks; ++pack) {
       magnitude = max_or_nan(magnitude, greatest_magnitude(values[pack], 0.f));
     }
+    if (spans.width == 0) magnitude = 0.f;  // the mean square of no values is NaN
     return settle(max_over_lanes(magnitude, blockDim.x), 0, has_row && threadIdx.x == 0);
   }
 

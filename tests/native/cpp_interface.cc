@@ -403,6 +403,36 @@ void options_with_blocks() {
   EXPECT(options.runs_right());
 }
 
+void quantisers_take_dirty_scratch_and_refuse_options_that_conflict() {
+  Array<float> x({3, 128}, 254.f), scale({1}, NAN), scales({3, 1}, NAN);
+  Array<int8_t> out({3, 128}, 0);
+  auto whole = kernrt::defaults(kernrt_quantize_per_tensor_args_init);
+  whole.x = &x.tensor;
+  whole.out = &out.tensor;
+  whole.out_scales = &scale.tensor;
+  int64_t bytes;
+  kernrt::check(kernrt_quantize_per_tensor_scratch_size(&whole, &bytes));
+  Array<uint8_t> scratch({std::max<int64_t>(bytes, 1)}, 0xff);
+  whole.scratch = &scratch.tensor;
+  kernrt::check(kernrt_quantize_per_tensor(&whole, stream));
+  EXPECT(scale.all_equal(2.f) && out.all_equal(127));
+
+  auto rows = kernrt::defaults(kernrt_quantize_args_init);
+  const auto run = [&] { kernrt::check(kernrt_quantize(&rows, stream)); };
+  rows.x = &x.tensor;
+  rows.out = &out.tensor;
+  rows.scale = 127;
+  run();
+  EXPECT(out.all_equal(2));
+  rows.group_size = 128;
+  EXPECT(is_refused("group_size is 128 and out_scales is missing", run));
+  rows.out_scales = &scales.tensor;
+  EXPECT(is_refused("scale and out_scales are both given", run));
+  rows.scale = 1;
+  run();
+  EXPECT(scales.all_equal(2.f) && out.all_equal(127));
+}
+
 void each_thread_has_its_own_message() {
   EXPECT(is_refused("num_qo_heads is 10", [] { kernrt::Attention(config_of(10, 4, 128)); }));
   std::thread([] {
@@ -424,5 +454,6 @@ int main() {
   pages_lead_to_a_slot_of_an_fp8_cache();
   options_with_a_shared_prefix();
   options_with_blocks();
+  quantisers_take_dirty_scratch_and_refuse_options_that_conflict();
   each_thread_has_its_own_message();
 }
