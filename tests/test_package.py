@@ -62,6 +62,11 @@ CALLERS = {
     "merge_states": ("merge_states", {"out_b": np.ones((2, 2)), "lse_b": np.ones(2)}),
     "merge_stacked_states": ("merge_states", {"axis": 0}),
     "rope_and_append_qkv": ("rope_and_append", {"k": None, "v": None}),
+    "quantize": ("quantize", {"dtype": "int8"}),
+    "quantize_per_tensor": ("quantize", {"dtype": "int8", "per_tensor": True}),
+    "rmsnorm_and_quantize": ("rmsnorm_and_quantize", {"dtype": "int8"}),
+    "add_rmsnorm_and_quantize": ("add_rmsnorm_and_quantize", {"dtype": "int8"}),
+    "gate_and_quantize": ("gate_and_quantize", {"dtype": "int8"}),
 }
 
 

@@ -2,6 +2,7 @@
 
 from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling, speculation
 from benchmarks.suites import bits, decode, host, mixes, options, portable, prefill, qkv, rows, sampling
+from benchmarks.suites import decode, host, mixes, options, portable, prefill, quantize, rows, sampling
 
 SUITES = {
     "decode": decode.SUITE,
@@ -12,6 +13,7 @@ SUITES = {
     "rows": rows.SUITE,
     "qkv": qkv.SUITE,
     "bits": bits.SUITE,
+    "quantize": quantize.SUITE,
     "sampling": sampling.SUITE,
     "speculation": speculation.SUITE,
     "host": host.SUITE,

@@ -1,15 +1,16 @@
 """The kernels of LLM serving. The arrays choose the framework (PyTorch, JAX, CuPy, NumPy) and device."""
 
-from kernrt._activation import silu_and_mul
+from kernrt._activation import clamped_swiglu, gelu_and_mul, silu_and_mul
 from kernrt._attention import Attention, attention
 from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
-from kernrt._norm import add_rmsnorm, rmsnorm
+from kernrt._norm import add_rmsnorm, layernorm, rmsnorm
 from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._plan import Plan
 from kernrt._qkv import rope_and_append
+from kernrt._quantize import add_rmsnorm_and_quantize, gate_and_quantize, quantize, rmsnorm_and_quantize
 from kernrt._rope import rope
 from kernrt._sampling import filter_logits, renormalize, sample, softmax, top_k
 from kernrt._speculation import build_tree, verify_chain, verify_tree
@@ -20,17 +21,24 @@ __all__ = [
     "Attention",
     "Plan",
     "add_rmsnorm",
+    "add_rmsnorm_and_quantize",
     "append_kv",
     "apply_token_bitmask",
     "attention",
     "build_tree",
     "filter_logits",
+    "clamped_swiglu",
+    "gate_and_quantize",
+    "gelu_and_mul",
     "kv_lens_from_pages",
+    "layernorm",
     "locate_tokens",
     "merge_states",
     "renormalize",
     "packbits",
+    "quantize",
     "rmsnorm",
+    "rmsnorm_and_quantize",
     "rope",
     "rope_and_append",
     "sample",
