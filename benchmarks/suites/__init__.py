@@ -1,8 +1,19 @@
 """One table of cases in each module."""
 
-from benchmarks.suites import decode, host, mixes, options, portable, prefill, rows, sampling, speculation
-from benchmarks.suites import bits, decode, host, mixes, options, portable, prefill, qkv, rows, sampling
-from benchmarks.suites import decode, host, mixes, options, portable, prefill, quantize, rows, sampling
+from benchmarks.suites import (
+    bits,
+    decode,
+    host,
+    mixes,
+    options,
+    portable,
+    prefill,
+    qkv,
+    quantize,
+    rows,
+    sampling,
+    speculation,
+)
 
 SUITES = {
     "decode": decode.SUITE,

@@ -20,8 +20,6 @@ class Engine:
         self.framework = framework
         self.limits = limits
         self.step = framework.compile(Llama(config, framework.dtype, framework.matmul, sampling).step)
-        self.weights = load_weights(checkpoint, framework, limits.max_kv_len)
-        self.step = framework.compile(Llama(config, framework.dtype, framework.matmul, temperature).step)
         self.weights = load_weights(checkpoint, framework)
         cache_shape = (limits.cache_pages, PAGE_SIZE, config.num_kv_heads, config.head_dim)
         self.caches = [

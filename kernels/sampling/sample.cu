@@ -157,12 +157,12 @@ __global__ void __launch_bounds__(kFilterThreads, X_OCC)
   const RandomBits random = params.seeds.of_row(index);
   const Shares shares(random, warp_id());
   const double share = share_of_kept(random);
-  auto draw = [&](const Row& row) {
+  auto draw = [&](const Row& row) __attribute__((always_inline)) {
     const Distribution& distribution = row.distribution;
     if (distribution.is_certain()) return row.first_token();
     Rank floor = 0, drawn = distribution.options.top_k > 0 ? 0 : try_proposals(row, shares, floor);
     if (drawn == 0) {
-      with_selector(row, tops, floor, [&](auto& selector, Rank least) {
+      with_selector(row, tops, floor, [&](auto& selector, Rank least) __attribute__((always_inline)) {
         drawn =
             draw_kept(selector, row.shape.vocabulary, apply_filters(selector, distribution, least), share);
       });

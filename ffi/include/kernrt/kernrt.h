@@ -276,6 +276,27 @@ static inline void kernrt_build_tree_args_init(KernrtBuildTreeArgs* fields) {
 KernrtStatus kernrt_build_tree(const KernrtBuildTreeArgs* args, void* stream);
 KernrtStatus kernrt_build_tree_scratch_size(const KernrtBuildTreeArgs* args, int64_t* bytes);
 
+/* out = (up + 1) * gate * sigmoid(alpha * gate), after gate and up are clamped by limit. */
+typedef struct {
+  size_t struct_size;
+  /* [..., 2 * width], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [..., width], of x's dtype; may be the gate half of x; written */
+  const DLTensor* out;
+  /* the slope of clamped_swiglu's sigmoid; default 1.702 */
+  double alpha;
+  /* clamped_swiglu's bound on gate, and on the magnitude of up; default 7 */
+  double limit;
+  /* whether gates and ups take turns, rather than fill half a row each; default false */
+  int64_t interleave;
+} KernrtClampedSwigluArgs;
+void kernrt_clamped_swiglu_defaults(void* fields, size_t struct_size);
+static inline void kernrt_clamped_swiglu_args_init(KernrtClampedSwigluArgs* fields) {
+  kernrt_clamped_swiglu_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_clamped_swiglu(const KernrtClampedSwigluArgs* args, void* stream);
+KernrtStatus kernrt_clamped_swiglu_scratch_size(const KernrtClampedSwigluArgs* args, int64_t* bytes);
+
 /* Copies the logits that stay, and gives the others -inf. */
 typedef struct {
   size_t struct_size;
@@ -310,26 +331,6 @@ static inline void kernrt_filter_logits_args_init(KernrtFilterLogitsArgs* fields
 }
 KernrtStatus kernrt_filter_logits(const KernrtFilterLogitsArgs* args, void* stream);
 KernrtStatus kernrt_filter_logits_scratch_size(const KernrtFilterLogitsArgs* args, int64_t* bytes);
-/* out = (up + 1) * gate * sigmoid(alpha * gate), after gate and up are clamped by limit. */
-typedef struct {
-  size_t struct_size;
-  /* [..., 2 * width], float16, bfloat16 or float32 */
-  const DLTensor* x;
-  /* [..., width], of x's dtype; may be the gate half of x; written */
-  const DLTensor* out;
-  /* the slope of clamped_swiglu's sigmoid; default 1.702 */
-  double alpha;
-  /* clamped_swiglu's bound on gate, and on the magnitude of up; default 7 */
-  double limit;
-  /* whether gates and ups take turns, rather than fill half a row each; default false */
-  int64_t interleave;
-} KernrtClampedSwigluArgs;
-void kernrt_clamped_swiglu_defaults(void* fields, size_t struct_size);
-static inline void kernrt_clamped_swiglu_args_init(KernrtClampedSwigluArgs* fields) {
-  kernrt_clamped_swiglu_defaults(fields, sizeof *fields);
-}
-KernrtStatus kernrt_clamped_swiglu(const KernrtClampedSwigluArgs* args, void* stream);
-KernrtStatus kernrt_clamped_swiglu_scratch_size(const KernrtClampedSwigluArgs* args, int64_t* bytes);
 
 /* Quantises a gated activation of x before it is rounded. */
 typedef struct {
@@ -608,36 +609,6 @@ static inline void kernrt_plan_update_args_init(KernrtPlanUpdateArgs* fields) {
   kernrt_plan_update_defaults(fields, sizeof *fields);
 }
 
-/* Scales the probabilities that stay to a sum of 1, and zeroes the others. */
-typedef struct {
-  size_t struct_size;
-  /* [..., vocabulary], float16, bfloat16 or float32 */
-  const DLTensor* probs;
-  /* the shape of probs, of any float dtype; written */
-  const DLTensor* out;
-  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
-  const DLTensor* scratch;
-  /* how many tokens stay, or 0 or less for all; default 0 */
-  int64_t top_k;
-  /* in place of top_k: one element or one a row, int32 or int64; may be NULL */
-  const DLTensor* top_ks;
-  /* a token stays if those ahead of it have less than this share; default 1 */
-  double top_p;
-  /* in place of top_p: one element or one a row, of any float dtype; may be NULL */
-  const DLTensor* top_ps;
-  /* a token stays if it has at least this share of the greatest probability; default 0 */
-  double min_p;
-  /* in place of min_p: one element or one a row, of any float dtype; may be NULL */
-  const DLTensor* min_ps;
-  /* top_p is a share of the whole row, and not of what top_k leaves; default false */
-  int64_t joint;
-} KernrtRenormalizeArgs;
-void kernrt_renormalize_defaults(void* fields, size_t struct_size);
-static inline void kernrt_renormalize_args_init(KernrtRenormalizeArgs* fields) {
-  kernrt_renormalize_defaults(fields, sizeof *fields);
-}
-KernrtStatus kernrt_renormalize(const KernrtRenormalizeArgs* args, void* stream);
-KernrtStatus kernrt_renormalize_scratch_size(const KernrtRenormalizeArgs* args, int64_t* bytes);
 /* out = x / scale, in 8 bits. The scale is given, or computed for each row or each group of a row. */
 typedef struct {
   size_t struct_size;
@@ -680,6 +651,37 @@ static inline void kernrt_quantize_per_tensor_args_init(KernrtQuantizePerTensorA
 }
 KernrtStatus kernrt_quantize_per_tensor(const KernrtQuantizePerTensorArgs* args, void* stream);
 KernrtStatus kernrt_quantize_per_tensor_scratch_size(const KernrtQuantizePerTensorArgs* args, int64_t* bytes);
+
+/* Scales the probabilities that stay to a sum of 1, and zeroes the others. */
+typedef struct {
+  size_t struct_size;
+  /* [..., vocabulary], float16, bfloat16 or float32 */
+  const DLTensor* probs;
+  /* the shape of probs, of any float dtype; written */
+  const DLTensor* out;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* how many tokens stay, or 0 or less for all; default 0 */
+  int64_t top_k;
+  /* in place of top_k: one element or one a row, int32 or int64; may be NULL */
+  const DLTensor* top_ks;
+  /* a token stays if those ahead of it have less than this share; default 1 */
+  double top_p;
+  /* in place of top_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* top_ps;
+  /* a token stays if it has at least this share of the greatest probability; default 0 */
+  double min_p;
+  /* in place of min_p: one element or one a row, of any float dtype; may be NULL */
+  const DLTensor* min_ps;
+  /* top_p is a share of the whole row, and not of what top_k leaves; default false */
+  int64_t joint;
+} KernrtRenormalizeArgs;
+void kernrt_renormalize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_renormalize_args_init(KernrtRenormalizeArgs* fields) {
+  kernrt_renormalize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_renormalize(const KernrtRenormalizeArgs* args, void* stream);
+KernrtStatus kernrt_renormalize_scratch_size(const KernrtRenormalizeArgs* args, int64_t* bytes);
 
 /* out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. */
 typedef struct {
@@ -766,7 +768,6 @@ static inline void kernrt_rope_args_init(KernrtRopeArgs* fields) {
 KernrtStatus kernrt_rope(const KernrtRopeArgs* args, void* stream);
 KernrtStatus kernrt_rope_scratch_size(const KernrtRopeArgs* args, int64_t* bytes);
 
-/* Draws a token from each row's softmax, after its filters, or -1 if all are NaN or -inf. */
 /* In one pass: an optional RMSNorm of each head of q and k, rope, and append_kv. */
 typedef struct {
   size_t struct_size;
@@ -885,7 +886,7 @@ static inline void kernrt_rope_and_append_qkv_args_init(KernrtRopeAndAppendQkvAr
 KernrtStatus kernrt_rope_and_append_qkv(const KernrtRopeAndAppendQkvArgs* args, void* stream);
 KernrtStatus kernrt_rope_and_append_qkv_scratch_size(const KernrtRopeAndAppendQkvArgs* args, int64_t* bytes);
 
-/* Draws a token from softmax(logits / temperature) for each row, or -1 if all are NaN or -inf. */
+/* Draws a token from each row's softmax, after its filters, or -1 if all are NaN or -inf. */
 typedef struct {
   size_t struct_size;
   /* [..., vocabulary], float16, bfloat16 or float32 */
