@@ -9,10 +9,8 @@ inline constexpr int kMaxRowLanes = 1024;
 // Wider rows are streamed, since a kernel that holds its packs counts columns in 32 bits.
 inline constexpr int64_t kMaxHeldWidth = 1 << 29;
 // The first rows are fetched into L2 while the predecessor runs: those of this many threads for each SM.
-#ifndef X_PF
-#define X_PF 2048
-#endif
-inline constexpr int kPrefetchingThreadsPerSm = X_PF;
+
+inline constexpr int kPrefetchingThreadsPerSm = 2048;
 
 struct RowShape {
   int32_t rows;

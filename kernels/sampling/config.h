@@ -4,9 +4,6 @@
 #include "kernels/common/row_tiling.h"
 #include "kernels/sampling/params.h"
 
-#ifndef X_OCC
-#define X_OCC 1
-#endif
 namespace kernrt::sampling {
 
 // Of a CTA that filters a row.
@@ -21,17 +18,29 @@ inline RowTiling tile_slices(int32_t rows, const Shape& shape, const Gpu& gpu) {
                         : stack_rows(rows, 32 * warps, 1, gpu);
 }
 
-// The CTAs that share a row's later passes. A small top-k has none.
-inline int choose_cluster(const Input& input, const Gpu& gpu) {
-  constexpr int kMaxCluster = 8, kSmallTopK = 1024;
-  const int32_t top_k = input.count_kept(input.top_k);
-  if (gpu.arch < 90 || (top_k > 0 && top_k <= kSmallTopK)) return 1;
+// The CTAs that share a row's later passes: as many as have an SM and slices, but at least `least`.
+inline int choose_cluster(const Shape& shape, const Gpu& gpu, int least) {
+  constexpr int kMaxCluster = 8;
   int cluster = 1;
-  while (cluster < kMaxCluster && cluster * kFilterWarps < input.shape.slices() &&
-         int64_t{input.shape.rows} * 2 * cluster <= gpu.sm_count) {
+  while (gpu.arch >= 90 && cluster < kMaxCluster && cluster * kFilterWarps < shape.slices() &&
+         (cluster < least || int64_t{shape.rows} * 2 * cluster <= gpu.sm_count)) {
     cluster *= 2;
   }
   return cluster;
+}
+
+// A small top-k makes no such pass.
+inline int cluster_to_draw(const Input& input, const Gpu& gpu) {
+  constexpr int kSmallTopK = 1024;
+  const int32_t top_k = input.count_kept(input.top_k);
+  return top_k > 0 && top_k <= kSmallTopK ? 1 : choose_cluster(input.shape, gpu, 1);
+}
+
+// The row is read three more times, so a CTA's part should about fit its L1.
+inline int cluster_to_write(const Shape& shape, const Gpu& gpu) {
+  constexpr int64_t kMostBytes = 256 * 1024;
+  return choose_cluster(
+      shape, gpu, static_cast<int>(ceil_div(int64_t{shape.vocabulary} * size_of(shape.dtype), kMostBytes)));
 }
 
 }  // namespace kernrt::sampling

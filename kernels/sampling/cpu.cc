@@ -31,7 +31,8 @@ Rank draw_token(const CpuRow& row, const RandomBits& random) {
 Cutoff cutoff_of(const FilterParams& params, CpuRow& row) {
   Distribution& distribution = row.distribution;
   if (!distribution.is_empty()) keep_first_if_certain(params, distribution);
-  if (distribution.is_empty() || !distribution.options.filter()) return cutoff_without_filters(distribution);
+  if (distribution.is_empty() || !distribution.options.filter())
+    return cutoff_without_filters(params, distribution);
   const Rank floor = row.floor();
   CpuSelector selector(row, floor);
   return find_cutoff(selector, params, distribution, floor);

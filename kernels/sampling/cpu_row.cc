@@ -80,9 +80,15 @@ Rank CpuRow::first() const {
 }
 
 Rank CpuRow::draw(const Shares& shares) const {
-  const int32_t slice = pick(shape.slices(), shares.slice, [&](int32_t at) {
-    return summaries[at].mass * distribution.weigher(summaries[at].top);
-  });
+  // In the order of the GPU's lanes.
+  const int32_t run = ceil_div(shape.slices(), kSliceBlocks);
+  auto slice_at = [&](int32_t at) { return at % run * kSliceBlocks + at / run; };
+  const int32_t slice =
+      slice_at(pick(lesser(shape.slices(), kSliceBlocks) * run, shares.slice, [&](int32_t at) {
+        return slice_at(at) < shape.slices()
+                   ? summaries[slice_at(at)].mass * distribution.weigher(summaries[slice_at(at)].top)
+                   : 0.f;
+      }));
   CpuValues::Slice loaded, weights;
   const int count = values.load(slice, loaded);
   std::copy_n(loaded, count, weights);

@@ -1,6 +1,6 @@
 // The order and the weights of a row's tokens, as the CPU and the GPU both compute them.
 //
-// A value that is no candidate (NaN, or a probability that is not a positive, normal float) is read as -inf.
+// A value that is no candidate (NaN, or a probability that is not a positive, normal float) has weight 0.
 #pragma once
 
 #include <bit>
@@ -72,8 +72,13 @@ class Weigher {
   // Comes before any other use.
   KERNRT_HD Weigher under(float top) const {
     Weigher weigher = *this;
-    weigher.top_ = fmaxf(top, least_candidate(of_probs_));
-    if (of_probs_) weigher.inverse_ = 1.f / weigher.top_;
+    weigher.top_ = clamped(top, least_candidate(of_probs_), of_probs_ ? 0x1p126f : FLT_MAX);
+    if (of_probs_) {
+      // Rounded up, so that the ratio of `top` saturates to 1.
+      const float inverse = 1.f / weigher.top_;
+      weigher.inverse_ =
+          std::bit_cast<float>(std::bit_cast<uint32_t>(inverse) + (fmaf(inverse, weigher.top_, -1.f) < 0.f));
+    }
     return weigher;
   }
 
@@ -105,17 +110,26 @@ class Weigher {
   }
 
  private:
-  // The minimum also turns the NaN of inf - inf into 0.
+  // Both are clamped to 0..1, with NaN as 0.
   KERNRT_HD static float power_of_two(float exponent) {
 #ifdef __CUDA_ARCH__
-    return approximate_exp2(fminf(exponent, 0.f));
+    return __saturatef(approximate_exp2(exponent));
 #else
-    return exp2f(exponent < 0.f ? exponent : 0.f);
+    return exponent >= 0.f ? 1.f : exponent < 0.f ? exp2f(exponent) : 0.f;
+#endif
+  }
+
+  KERNRT_HD float ratio(float value) const {
+#ifdef __CUDA_ARCH__
+    float result;
+    asm("mul.rn.ftz.sat.f32 %0, %1, %2;" : "=f"(result) : "f"(value), "f"(inverse_));
+    return result;
+#else
+    return value >= FLT_MIN ? lesser(value * inverse_, 1.f) : 0.f;
 #endif
   }
 
   KERNRT_HD float of_logit(float value) const { return power_of_two((value - top_) * rate_); }
-  KERNRT_HD float ratio(float value) const { return value >= top_ ? 1.f : greater(value, 0.f) * inverse_; }
 
   KERNRT_HD float of_tempered(float value) const {
 #ifdef __CUDA_ARCH__

@@ -16,7 +16,7 @@ KERNRT_HD uint32_t measure(const Distribution& row, float value, float scale) {
   return scale == kByCount ? 1 : units(row.weigher(value), scale);
 }
 
-// Under kByCount, `last` need not be a token's rank.
+// Under kByCount, `last` need not be a token's rank, and `mass` is unspecified.
 struct Prefix {
   Rank last;
   uint32_t mass;
@@ -135,8 +135,11 @@ KERNRT_HD bool keep_first_if_certain(const FilterParams& params, Distribution& r
   return keeps_first;
 }
 
-KERNRT_HD Cutoff cutoff_without_filters(const Distribution& row) {
-  const float factor = !row.options.are_valid() ? NAN : row.is_empty() ? 0.f : 1.f / row.total.mass;
+KERNRT_HD Cutoff cutoff_without_filters(const FilterParams& params, const Distribution& row) {
+  const float factor = !row.options.are_valid() ? NAN
+                       : params.gives_logits    ? 1.f
+                       : row.is_empty()         ? 0.f
+                                                : 1.f / row.total.mass;
   return {row.last_rank(), row.total.top, factor};
 }
 

@@ -126,7 +126,7 @@ struct FilterParams {
   bool gives_logits;
   DType out_dtype;
   bool out_aligned;
-  Cutoff* cutoffs;  // the GPU's scratch
+  Cutoff* cutoffs;  // the GPU's scratch, where no row is filtered
   Rows out;
 };
 

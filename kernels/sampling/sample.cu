@@ -19,7 +19,7 @@ __device__ __forceinline__ void sample_row(const SampleParams& params, int32_t i
   int32_t token = kNoToken;
   float log_probability = NAN;
   wait_for_predecessor();
-  if (is_valid) tops.prefetch();
+  if (is_valid && row.distribution.options.top_k > 0) tops.prefetch();
   if (is_valid) row.add_up_summaries();
   if (is_valid && !row.distribution.is_empty()) {
     token = draw(row);
@@ -60,7 +60,8 @@ __device__ __forceinline__ void weigh_ahead(const Row& row, const int (&tested)[
   const Weigher& weigher = row.distribution.weigher;
   const Team team(true);
 #pragma unroll
-  for (uint32_t& mass : ahead) mass = 0;
+  for (int at = 0; at < kTestedAtOnce; ++at)
+    ahead[at] = blockIdx.x + threadIdx.x == 0 ? units(storage.tie_masses[tested[at] % kProposals], scale) : 0;
   team.for_each_slice(row, ranking.value_of(storage.proposals[tested[0]]),
                       [&](int slice, const float (&block)[kBlockTokens]) {
                         // An equal is ahead if it is in an earlier slice. Those in the proposal's own were
@@ -91,12 +92,18 @@ __device__ __forceinline__ void weigh_ahead(const Row& row, const int (&tested)[
                         for (int at = 0; at < kTestedAtOnce; ++at) ahead[at] += units(masses[at], scale);
                       });
   team.add_up(ahead);
-#pragma unroll
-  for (int at = 0; at < kTestedAtOnce; ++at) {
-    const int proposal = tested[at] % kProposals;
-    ahead[at] +=
-        units(storage.ties_before[proposal] * weigher(ranking.value_of(storage.proposals[proposal])), scale);
-  }
+}
+
+// Memory would be idle until the test begins. Light slices may not be needed.
+__device__ __forceinline__ void prefetch_heavy_slices(const Row& row) {
+  const Team team(true);
+  const int slices = row.shape.slices();
+  if (team.first_slice() >= slices) return;
+  const Summary summary = row.summaries[team.first_slice()];
+  if (summary.mass * row.distribution.weigher(summary.top) * (8.f * slices) < row.distribution.total.mass)
+    return;
+  row.values.prefetch_slice(team.first_slice());
+  row.values.prefetch_slice(team.first_slice() + team.warps());
 }
 
 // The first proposal that stays, or 0. Then `floor` has risen above them all.
@@ -107,13 +114,14 @@ __device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shar
   float block[kBlockTokens];
   const int32_t token = row.draw(shares, block), offset = token % kSliceTokens - token_of(0, lane_id(), 0);
   const float value = row.values[token];
+  if (distribution.options.top_p < 1.f) prefetch_heavy_slices(row);
   int32_t ties = 0;
 #pragma unroll
   for (int at = 0; at < kBlockTokens; ++at) ties += block[at] == value && token_of(0, 0, at) < offset;
   ties = __reduce_add_sync(kAllLanes, ties);
   if (lane_id() == 0) {
     storage.proposals[threadIdx.x / kWarpSize] = distribution.ranking.of(value, token);
-    storage.ties_before[threadIdx.x / kWarpSize] = ties;
+    storage.tie_masses[threadIdx.x / kWarpSize] = ties * distribution.weigher(value);
   }
   __syncthreads();
 
@@ -148,7 +156,7 @@ __device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shar
   return 0;
 }
 
-__global__ void __launch_bounds__(kFilterThreads, X_OCC)
+__global__ void __launch_bounds__(kFilterThreads, 1)
     draw_with_filters(const __grid_constant__ SampleParams params) {
   if (this_row() >= params.input.shape.rows) return wait_for_predecessor();
   see_inputs();
@@ -169,8 +177,7 @@ __global__ void __launch_bounds__(kFilterThreads, X_OCC)
     }
     return distribution.ranking.token_of(drawn);
   };
-  sample_row(params, index, source, tops, draw,
-             [] { gridDim.x > 1 ? sync_cluster_after_reads() : __syncthreads(); });
+  sample_row(params, index, source, tops, draw, [] { Team(true).sync_after_reads(); });
 }
 
 }  // namespace
@@ -181,7 +188,7 @@ void run_cuda(const SampleParams& params, const Stream& stream) {
   const bool filters = input.block_tops != nullptr, draws_first = !filters && !input.summarises_sources;
   launch_summarise(input, stream, draws_first ? &params.seeds : nullptr);
   if (filters)
-    return launch<draw_with_filters>(team_shape(input.shape.rows, choose_cluster(input, stream.gpu)), stream,
+    return launch<draw_with_filters>(team_shape(input.shape.rows, cluster_to_draw(input, stream.gpu)), stream,
                                      params);
   const LaunchShape shape = launch_shape(stack_rows(input.shape.rows, kWarpSize, 1, stream.gpu));
   draws_first ? launch<draw_plainly<true>>(shape, stream, params)

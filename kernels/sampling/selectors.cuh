@@ -32,51 +32,71 @@ __device__ __forceinline__ uint32_t bits_within(const float (&values)[kCount], f
   return bits;
 }
 
-// So few tokens that each has a thread, in their order.
+// A few listed tokens in their order. The CTA sorts them, and then one warp goes on, with a run for each
+// lane.
 class SortedSelector {
  public:
-  static constexpr int kMostTokens = 256;
-
-  __device__ SortedSelector(const Distribution& row, int count) : row_(row), count_(count) {
+  __device__ SortedSelector(const Distribution& row, int count)
+      : begin_(lesser(count, lane_id() * ceil_div(count, kWarpSize))),
+        end_(lesser(count, begin_ + ceil_div(count, kWarpSize))),
+        count_(count) {
     TeamStorage& storage = Team::storage();
-    if (threadIdx.x < count) {
-      const Rank listed = storage.list[threadIdx.x];
-      int ahead = 0;
-#pragma unroll 8
-      for (int at = 0; at < count; ++at) ahead += storage.list[at] > listed;
-      storage.sorted[ahead] = listed;
+    // Several lanes count those ahead of one token.
+    const int lane_bits = count <= kFilterThreads / 8 ? 3 : count <= kFilterThreads / 4 ? 2 : 1;
+    const int own = threadIdx.x >> lane_bits, part = threadIdx.x - (own << lane_bits);
+    const Rank rank = own < count ? storage.list[own] : 0;
+    int ahead = 0;
+#pragma unroll 4
+    for (int at = part; at < count; at += 1 << lane_bits) ahead += storage.list[at] > rank;
+#pragma unroll
+    for (int bit = 0; bit < 3; ++bit) {
+      const int other = __shfl_xor_sync(kAllLanes, ahead, 1 << bit);
+      if (bit < lane_bits) ahead += other;
+    }
+    if (own < count && part == 0) {
+      storage.sorted.ranks[ahead] = rank;
+      storage.sorted.weights[ahead] = row.weigher(row.ranking.value_of(rank));
     }
     __syncthreads();
-    own_ = threadIdx.x < count ? storage.sorted[threadIdx.x] : 0;
   }
 
   __device__ __forceinline__ Prefix shortest_prefix(Rank last, float scale, uint32_t target) const {
-    const Rank* sorted = Team::storage().sorted;
-    if (scale == kByCount && target <= count_ && sorted[target - 1] >= last)
-      return {sorted[target - 1], target};
-    const Crossing crossing = Team::find_crossing({own_mass(last, scale)}, target);
-    return {crossing.bin == kBins ? last : sorted[crossing.bin], crossing.through};
+    const Rank* ranks = Team::storage().sorted.ranks;
+    if (scale == kByCount) return {target <= count_ ? greater(ranks[target - 1], last) : last};
+    const uint32_t own = own_mass(last, scale), through = sum_through_lane(own);
+    const uint32_t reached = __ballot_sync(kAllLanes, through >= target);
+    if (reached == 0) return {last, __shfl_sync(kAllLanes, through, kWarpSize - 1)};
+    const int lane = __ffs(reached) - 1;
+    uint32_t mass = __shfl_sync(kAllLanes, through - own, lane);
+#pragma unroll 1
+    for (int at = __shfl_sync(kAllLanes, begin_, lane);; ++at) {
+      mass += units(Team::storage().sorted.weights[at], scale);
+      if (mass >= target) return {ranks[at], mass};
+    }
   }
 
   __device__ __forceinline__ uint32_t mass_of(Rank last, float scale) const {
-    uint32_t mass[] = {own_mass(last, scale)};
-    Team(false).add_up(mass);
-    return mass[0];
+    return __reduce_add_sync(kAllLanes, own_mass(last, scale));
   }
 
   template <class Body>
   __device__ __forceinline__ void for_each(Rank last, Body body) const {
-    if (own_ >= last) body(own_);
+    const Rank* ranks = Team::storage().sorted.ranks;
+    for (int at = begin_; at < end_ && ranks[at] >= last; ++at) body(ranks[at]);
   }
 
  private:
-  __device__ uint32_t own_mass(Rank last, float scale) const {
-    return own_ >= last ? measure(row_, row_.ranking.value_of(own_), scale) : 0;
+  __device__ __forceinline__ uint32_t own_mass(Rank last, float scale) const {
+    const auto& sorted = Team::storage().sorted;
+    uint32_t mass = 0;
+#pragma unroll 1
+    for (int at = begin_; at < end_; ++at)
+      mass += sorted.ranks[at] >= last ? units(sorted.weights[at], scale) : 0;
+    return mass;
   }
 
-  const Distribution& row_;
+  int begin_, end_;
   uint32_t count_;
-  Rank own_;
 };
 
 // By histograms, of the listed tokens or else of the row's. In the second case a selection lists the tokens
@@ -100,7 +120,7 @@ class RadixSelector {
                              const uint32_t first_key = key_of(row.total.top);
                              return measure_values(last, scale, [&](bool within, float value, uint32_t mass) {
                                const uint32_t bin = (first_key - key_of(value)) >> key_shift;
-                               if (within) atomicAdd(&storage.bins[bin], mass);
+                               atomicAdd(&storage.bins[within ? bin : kBins + lane_id()], mass);
                              });
                            }
                            for_each_within(listed, window.last, window.first, [&](Rank rank, float value) {
@@ -167,7 +187,7 @@ class RadixSelector {
       return;
     }
     const float low = ranking.value_of(last), high = ranking.value_of(first);
-    team_.for_each_slice(row_, low, [&](int slice, const float (&block)[kBlockTokens]) {
+    team_.for_each_slice</*kGoesBack=*/true>(row_, low, [&](int slice, const float (&block)[kBlockTokens]) {
       // A lane visits only its own hits. It reads them again, since registers have no index.
       for (uint32_t hits = bits_within(block, low, high); hits != 0; hits &= hits - 1) {
         const int32_t token = token_of(slice, lane_id(), __ffs(hits) - 1);
@@ -199,26 +219,23 @@ class BlockTops {
   // A value that at least `k` tokens reach, and seldom many more.
   __device__ __forceinline__ float floor_of_top(const Row& row, uint32_t k) const {
     // With as many whole slices as that, the least of their maxima is a first floor.
-    const int slices = row.shape.slices() - 1;
-    float least = k <= slices ? INFINITY : -INFINITY;
-#pragma unroll 4
-    for (int at = lane_id(); at < slices; at += kWarpSize) least = fminf(least, row.summaries[at].top);
-    const uint32_t last = key_of(fmaxf(least_in_warp(least), -FLT_MAX));
-    const Prefix prefix = narrow_down(last, key_of(row.distribution.total.top), k, 8 + k / 4,
-                                      [&](const Window& window, uint32_t rest, int) {
-                                        const auto first = static_cast<uint32_t>(window.first),
-                                                   span = static_cast<uint32_t>(window.first - window.last);
-                                        return Team(false).tally(rest, [&] {
-                                          for_each([&](int, const float (&tops)[kAtOnce]) {
+    const uint32_t last = key_of(k < row.shape.slices() ? fmaxf(row.least_top, -FLT_MAX) : -FLT_MAX);
+    const Prefix prefix = narrow_down(
+        last, key_of(row.distribution.total.top), k, 8 + k / 4,
+        [&](const Window& window, uint32_t rest, int) {
+          const auto first = static_cast<uint32_t>(window.first),
+                     span = static_cast<uint32_t>(window.first - window.last);
+          return Team(false).tally(rest, [&] {
+            for_each([&](int, const float (&tops)[kAtOnce]) {
 #pragma unroll
-                                            for (float top : tops) {
-                                              const uint32_t behind = first - key_of(top);
-                                              if (behind <= span)
-                                                atomicAdd(&Team::storage().bins[behind >> window.shift], 1u);
-                                            }
-                                          });
-                                        });
-                                      });
+              for (float top : tops) {
+                const uint32_t behind = first - key_of(top);
+                atomicAdd(&Team::storage().bins[behind <= span ? behind >> window.shift : kBins + lane_id()],
+                          1u);
+              }
+            });
+          });
+        });
     return value_with(static_cast<uint32_t>(prefix.last));
   }
 
@@ -268,7 +285,8 @@ class BlockTops {
   int32_t count_ = 0;
 };
 
-// Calls `body(selector, floor)` for a row that is not empty. No token under `least` stays.
+// For a row that is not empty, calls `body(selector, floor)` in the CTA's first warp at least. No token under
+// `least` stays.
 template <class Body>
 __device__ __forceinline__ void with_selector(const Row& row, const BlockTops& tops, Rank least, Body body) {
   // Gathering that fails is wasted, and without a top-k the floor is far under most cutoffs.
@@ -277,10 +295,12 @@ __device__ __forceinline__ void with_selector(const Row& row, const BlockTops& t
   const int32_t k = distribution.options.top_k;
   const Rank floor = greater(
       least, floor_of(distribution, row.shape.vocabulary, k > 0 ? tops.floor_of_top(row, k) : -INFINITY));
-  const bool listed = tops.gather(row, floor, k > 0 ? kListTokens : kBlocksWithoutTopK);
-  if (listed && Team::storage().listed_tokens <= SortedSelector::kMostTokens) {
+  const bool is_hopeless = k == 0 && row.shape.slices() * kSliceBlocks > kBlocksWithoutTopK &&
+                           distribution.ranking.last_of(row.least_top) >= floor;
+  const bool listed = !is_hopeless && tops.gather(row, floor, k > 0 ? kListTokens : kBlocksWithoutTopK);
+  if (listed && Team::storage().listed_tokens <= kMostSorted) {
     SortedSelector selector(distribution, Team::storage().listed_tokens);
-    body(selector, floor);
+    if (warp_id() == 0) body(selector, floor);
   } else {
     RadixSelector selector(row, listed);
     body(selector, floor);

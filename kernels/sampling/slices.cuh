@@ -48,11 +48,10 @@ __device__ __forceinline__ T sum_through_lane(T value) {
 // The dtype is a run-time value: one branch serves a whole block.
 class RowValues {
  public:
-  __device__ RowValues(const Input& input, int32_t source)
-      : shape_(input.shape), data_(input.values.at<const char>(source)) {}
+  __device__ RowValues(const Shape& shape, const char* data) : shape_(shape), data_(data) {}
 
   __device__ float operator[](int32_t token) const {
-    return candidate(token < shape_.vocabulary ? load_float(data_, token, shape_.dtype) : -INFINITY);
+    return token < shape_.vocabulary ? load_float(data_, token, shape_.dtype) : -INFINITY;
   }
 
   // Into L2. A whole warp calls it.
@@ -72,15 +71,9 @@ class RowValues {
     } else {
       load_as<Half>(first, whole, values);
     }
-#pragma unroll
-    for (float& value : values) value = candidate(value);
   }
 
  private:
-  __device__ float candidate(float value) const {
-    return value >= least_candidate(shape_.of_probs) ? value : -INFINITY;
-  }
-
   template <class T, int kCount>
   __device__ __forceinline__ void load_as(int32_t first, bool whole, float (&values)[kCount]) const {
     struct alignas(kRunTokens * sizeof(T)) Run {
@@ -178,29 +171,31 @@ __device__ __forceinline__ int32_t first_equal(int32_t slice, const float (&bloc
   return __reduce_min_sync(kAllLanes, token_of(slice, lane_id(), 0) + offset);
 }
 
-// A row and its summaries, of which each lane takes a run. A whole warp makes it and calls its functions.
+// A row and its summaries, of which each lane takes every 32nd. A whole warp makes it and calls its
+// functions.
 class Row {
  public:
   // Reads no summary.
   __device__ Row(const Input& input, int32_t row, int32_t source)
       : shape(input.shape),
-        values(input, source),
+        values(shape, input.values.at<const char>(source)),
         summaries(input.summaries + input.first_slice(row, source)),
-        distribution(shape, input.options_of(row, LoadFloat{})),
-        run_(ceil_div(shape.slices(), kWarpSize)) {}
+        distribution(shape, input.options_of(row, LoadFloat{})) {}
 
   // Comes before the rest.
   __device__ __forceinline__ void add_up_summaries() {
-    float top = -INFINITY, bottom = INFINITY, mass = 0.f;
-    for_own_slices([&](int, const Summary& summary) {
+    float top = -INFINITY, bottom = INFINITY, least = INFINITY, mass = 0.f;
+    for_own_slices([&](int slice, const Summary& summary) {
+      if (slice < shape.slices() - 1) least = fminf(least, summary.top);
       top = fmaxf(top, summary.top);
       bottom = fminf(bottom, summary.bottom);
     });
     distribution.set_top(greatest_in_warp(top));
     distribution.total.bottom = least_in_warp(bottom);
+    least_top = least_in_warp(least);
     for_own_masses([&](int, float added) { mass = __fadd_rn(mass, added); });
-    runs_ = LaneMasses(mass);
-    distribution.total.mass = runs_.total;
+    lanes_ = LaneMasses(mass);
+    distribution.total.mass = lanes_.total;
   }
 
   // The first that holds the greatest value.
@@ -220,14 +215,14 @@ class Row {
   }
 
   __device__ __forceinline__ int32_t draw_slice(const Shares& shares) const {
-    float rest = shares.slice * runs_.total - (runs_.through - runs_.own), most = 0.f;
+    float rest = shares.slice * lanes_.total - (lanes_.through - lanes_.own), most = 0.f;
     int32_t drawn = INT32_MAX, heaviest = 0;
     for_own_masses([&](int slice, float mass) {
       if (mass > 0.f && mass > rest) drawn = lesser(drawn, slice);
       if (mass > most) heaviest = slice, most = mass;
       rest -= mass;
     });
-    return __shfl_sync(kAllLanes, drawn == INT32_MAX ? heaviest : drawn, runs_.lane_at(shares.slice));
+    return __shfl_sync(kAllLanes, drawn == INT32_MAX ? heaviest : drawn, lanes_.lane_at(shares.slice));
   }
 
   // Leaves this lane's part of the token's slice in `block`.
@@ -237,20 +232,22 @@ class Row {
     return WeighedSlice(block, distribution.weigher.under(summaries[slice].top)).draw(slice, shares);
   }
 
-  // Calls `body(slice, summary)` in rising order. It may also get empty summaries beyond the run.
+  // Calls `body(slice, summary)` in rising order. It may also get empty summaries beyond the row.
   template <class Body>
   __device__ __forceinline__ void for_own_slices(Body body) const {
     constexpr int kAtOnce = 4;
-    const int begin = lane_id() * run_, end = lesser(begin + run_, shape.slices());
+    const int slices = shape.slices();
 #pragma unroll 1
-    for (int done = 0; done < run_; done += kAtOnce) {
-      Summary loaded[kAtOnce];
+    for (int done = 0; done < slices; done += kAtOnce * kWarpSize) {
+      auto slice_at = [&](int at) { return done + at * kWarpSize + lane_id(); };
+      float4 words[kAtOnce];
 #pragma unroll
-      for (int at = 0; at < kAtOnce; ++at)
-        loaded[at] =
-            begin + done + at < end ? summaries[begin + done + at] : Summary{-INFINITY, 0.f, INFINITY};
+      for (int at = 0; at < kAtOnce; ++at) {
+        words[at] = {-INFINITY, 0.f, INFINITY};
+        if (slice_at(at) < slices) words[at] = reinterpret_cast<const float4*>(summaries)[slice_at(at)];
+      }
 #pragma unroll
-      for (int at = 0; at < kAtOnce; ++at) body(begin + done + at, loaded[at]);
+      for (int at = 0; at < kAtOnce; ++at) body(slice_at(at), Summary{words[at].x, words[at].y, words[at].z});
     }
   }
 
@@ -258,6 +255,7 @@ class Row {
   const RowValues values;
   const Summary* const summaries;
   Distribution distribution;
+  float least_top;  // of all slices but the last, which may be short
 
  private:
   template <class Body>
@@ -269,8 +267,7 @@ class Row {
     });
   }
 
-  int run_;
-  LaneMasses runs_;
+  LaneMasses lanes_;
 };
 
 }  // namespace kernrt::sampling

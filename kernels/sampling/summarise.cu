@@ -9,19 +9,24 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
     summarise(const __grid_constant__ Input input, const __grid_constant__ Seeds seeds) {
   const uint32_t row = this_row();
   const auto slice = static_cast<int32_t>(this_item() / kWarpSize);
+  const char* data = input.values.at<const char>(row);
+  Weigher weigher(input.shape.of_probs, input.temperature.scalar);
   wait_for_predecessor();
   if (row >= input.summarised_rows() || slice >= input.shape.slices()) return;
   const int32_t source = input.summarises_sources ? row : input.source_of(row);
   if (source < 0) return;
+  if (source != row) data = input.values.at<const char>(source);
 
   const float temperature = input.temperature.of(input.summarises_sources ? 0 : row, LoadFloat{});
   const RandomBits random = kDraws ? seeds.of_row(row) : RandomBits{};
   float block[kBlockTokens];
-  RowValues(input, source).load(token_of(slice, lane_id(), 0), block);
+  RowValues(input.shape, data).load(token_of(slice, lane_id(), 0), block);
+  if (input.temperature.array) weigher = Weigher(input.shape.of_probs, temperature);
   float tops[2] = {block[0], block[1]};
 #pragma unroll
   for (int at = 2; at < kBlockTokens; ++at) tops[at % 2] = fmaxf(tops[at % 2], block[at]);
-  const float block_top = fmaxf(tops[0], tops[1]);
+  const float greatest = fmaxf(tops[0], tops[1]);
+  const float block_top = greatest >= least_candidate(input.shape.of_probs) ? greatest : -INFINITY;
   Summary summary{greatest_in_warp(block_top)};
   const int64_t index = input.first_slice(row, source) + slice;
   if (!kDraws && input.block_tops != nullptr) {
@@ -35,7 +40,7 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
   }
   const bool is_certain = temperature == 0.f || summary.top == INFINITY;
   if (kDraws && is_certain) summary.token = first_equal(slice, block, summary.top);
-  const WeighedSlice weighed(block, Weigher(input.shape.of_probs, temperature).under(summary.top));
+  const WeighedSlice weighed(block, weigher.under(summary.top));
   if (kDraws && !is_certain) summary.token = weighed.draw(slice, {random, 0});
   summary.mass = weighed.mass();
   if (lane_id() == 0) input.summaries[index] = summary;

@@ -7,21 +7,25 @@
 
 namespace kernrt::sampling {
 
-inline constexpr int kListTokens = 4096;
+inline constexpr int kListTokens = 4096, kMostSorted = 256;
 
 struct TeamStorage {
-  alignas(16) uint32_t bins[kBins];
+  alignas(16) uint32_t bins[kBins + kWarpSize];  // the last are for what lies outside a window
   Rank list[kListTokens];
   union {
     int32_t blocks[kListTokens];
-    Rank sorted[kFilterThreads];
+    struct {
+      Rank ranks[kMostSorted];
+      float weights[kMostSorted];
+    } sorted;
   };
   uint32_t listed_tokens, listed_blocks;
   uint32_t warp_sums[kFilterWarps];
   alignas(16) uint32_t partial_sums[kFilterWarps][4];
   Crossing crossing;
   Rank proposals[kProposals];
-  int32_t ties_before[kProposals];
+  float tie_masses[kProposals];  // of its equals of lower id in its slice
+  Cutoff cutoff;
 };
 
 // A row's CTAs lie along x.
@@ -40,15 +44,21 @@ class Team {
     return *reinterpret_cast<TeamStorage*>(shared);
   }
 
-  // Calls `body(slice, block)` in whole warps, for the slices that reach `floor`.
-  template <class Body>
+  __device__ int first_slice() const { return (ctas_ > 1 ? blockIdx.x * kFilterWarps : 0) + warp_id(); }
+  __device__ int warps() const { return ctas_ * kFilterWarps; }
+
+  // Calls `body(slice, block)` in whole warps, for the slices that reach `floor`. A warp has the same slices
+  // in every pass, so one that goes back finds the first of them in L1.
+  template <bool kGoesBack = false, class Body>
   __device__ __forceinline__ void for_each_slice(const Row& row, float floor, Body body) const {
+    const int slices = row.shape.slices(), step = kGoesBack ? -warps() : warps();
+    auto exists = [&](int slice) { return slice >= 0 && slice < slices; };
+    int slice = first_slice();
+    if (kGoesBack) slice += greater(slices - 1 - slice, 0) & -warps();
 #pragma unroll 1
-    for (int slice = (ctas_ > 1 ? blockIdx.x * kFilterWarps : 0) + warp_id(); slice < row.shape.slices();
-         slice += ctas_ * kFilterWarps) {
-      if (const int next = slice + ctas_ * kFilterWarps;
-          next < row.shape.slices() && row.summaries[next].top >= floor)
-        row.values.prefetch_slice(next);
+    for (; exists(slice); slice += step) {
+      if (exists(slice + step) && row.summaries[slice + step].top >= floor)
+        row.values.prefetch_slice(slice + step);
       if (row.summaries[slice].top < floor) continue;
       float block[kBlockTokens];
       row.values.load(token_of(slice, lane_id(), 0), block);
@@ -78,10 +88,13 @@ class Team {
     sync_after_reads();
   }
 
+  // For threads that have used all they read from memory which another may then overwrite.
+  __device__ void sync_after_reads() const { ctas_ > 1 ? sync_cluster_after_reads() : __syncthreads(); }
+
   // `fill()` adds to this CTA's bins.
   template <class Fill>
   __device__ __forceinline__ Crossing tally(uint32_t target, Fill fill) const {
-    static_assert(kBins == 4 * kFilterThreads);
+    static_assert(kOwnBins == 4);
     auto own_bins = [](TeamStorage& of) -> uint4& { return reinterpret_cast<uint4*>(of.bins)[threadIdx.x]; };
     own_bins(storage()) = {};
     __syncthreads();
@@ -98,9 +111,12 @@ class Team {
     return crossing;
   }
 
-  // Within a CTA, whose threads have kCount neighbouring bins each.
-  template <int kCount>
-  __device__ __forceinline__ static Crossing find_crossing(const uint32_t (&bins)[kCount], uint32_t target) {
+ private:
+  static constexpr int kOwnBins = kBins / kFilterThreads;
+
+  // Within a CTA, whose threads have neighbouring bins.
+  __device__ __forceinline__ static Crossing find_crossing(const uint32_t (&bins)[kOwnBins],
+                                                           uint32_t target) {
     const int warp = threadIdx.x / kWarpSize;
     uint32_t own = 0;
 #pragma unroll
@@ -112,18 +128,16 @@ class Team {
     const uint32_t total = __reduce_add_sync(kAllLanes, warp_sum);
     uint32_t before = __reduce_add_sync(kAllLanes, lane_id() < warp ? warp_sum : 0) + through - own;
 #pragma unroll
-    for (uint32_t at = 0; at < kCount; before += bins[at++]) {
+    for (uint32_t at = 0; at < kOwnBins; before += bins[at++]) {
       if (before < target && target <= before + bins[at])
-        storage().crossing = {threadIdx.x * kCount + at, before, before + bins[at]};
+        storage().crossing = {threadIdx.x * kOwnBins + at, before, before + bins[at]};
     }
     __syncthreads();
     return target <= total ? storage().crossing : Crossing{kBins, total, total};
   }
 
- private:
   __device__ TeamStorage& of_cta(int cta) const { return ctas_ > 1 ? *in_cta(&storage(), cta) : storage(); }
   __device__ void sync() const { ctas_ > 1 ? sync_cluster() : __syncthreads(); }
-  __device__ void sync_after_reads() const { ctas_ > 1 ? sync_cluster_after_reads() : __syncthreads(); }
 
   int ctas_;
 };

@@ -5,7 +5,7 @@ namespace kernrt::sampling {
 namespace {
 
 // A row with fewer candidates ends in zeros, which are under every rank.
-__global__ void __launch_bounds__(kFilterThreads, X_OCC) list_top(const __grid_constant__ TopKParams params) {
+__global__ void __launch_bounds__(kFilterThreads, 1) list_top(const __grid_constant__ TopKParams params) {
   __shared__ uint32_t listed;
   const uint32_t index = this_row();
   if (index >= params.input.shape.rows) return wait_for_predecessor();

@@ -85,6 +85,7 @@ class Row:
         """A slice is 1,024 tokens, and each of its 32 blocks has 4 of every 128."""
         weights = np.pad(self.weights, (0, -len(self.weights) % 1024))
         tokens = np.arange(len(weights)).reshape(-1, 8, 32, 4).swapaxes(1, 2).reshape(-1, 32, 32)
+        tokens = tokens[np.argsort(np.arange(len(tokens)) % 32, kind="stable")]
         return [
             block[at]
             for blocks in tokens[places_at(weights[tokens].sum((1, 2)), slice_share)]
