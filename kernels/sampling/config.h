@@ -36,7 +36,7 @@ inline int cluster_to_draw(const Input& input, const Gpu& gpu) {
   return top_k > 0 && top_k <= kSmallTopK ? 1 : choose_cluster(input.shape, gpu, 1);
 }
 
-// The row is read three more times, so a CTA's part should about fit its L1.
+// The row is read three more times, so the rows in flight should fit shared memory and L2.
 inline int cluster_to_write(const Shape& shape, const Gpu& gpu) {
   constexpr int64_t kMostBytes = 256 * 1024;
   return choose_cluster(

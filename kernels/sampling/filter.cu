@@ -1,5 +1,6 @@
-// Softmax and the filters that give whole rows. Where a row may be filtered, a team finds its cutoff and
-// writes it while it is still in cache. Otherwise a warp adds up each row, and then a warp writes each slice.
+// Softmax and the filters that give whole rows. Where a row may be filtered, one team reads it, finds its
+// cutoff and writes it, mostly from shared memory and L2. Otherwise a warp adds up each row, and then a warp
+// writes each slice.
 #include "kernels/sampling/selectors.cuh"
 
 namespace kernrt::sampling {
@@ -9,29 +10,30 @@ namespace {
 template <class T>
 __device__ __forceinline__ void store_block(const FilterParams& params, T* out, int32_t first,
                                             const float (&block)[kBlockTokens]) {
-#pragma unroll
-  for (int run = 0; run < kBlockTokens / kRunTokens; ++run) {
+  const int32_t count = params.input.shape.vocabulary - first;
+  auto words_of = [&](int run) {
     const float* values = block + run * kRunTokens;
-    const int32_t start = first + run * kRunStride, count = params.input.shape.vocabulary - start;
-    const auto words = [&] {
-      if constexpr (sizeof(T) == 4) {
-        return float4{values[0], values[1], values[2], values[3]};
-      } else {
-        return uint2{pack_pair_in_range<T>(values[0], values[1]),
-                     pack_pair_in_range<T>(values[2], values[3])};
-      }
-    }();
-    if (params.out_aligned && count >= kRunTokens) {
-      *reinterpret_cast<std::remove_const_t<decltype(words)>*>(out + start) = words;
-
-      continue;
+    if constexpr (sizeof(T) == 4) {
+      return float4{values[0], values[1], values[2], values[3]};
+    } else {
+      return uint2{pack_pair_in_range<T>(values[0], values[1]), pack_pair_in_range<T>(values[2], values[3])};
     }
-    T elements[kRunTokens];
-    memcpy(elements, &words, sizeof words);
+  };
+  using Words = decltype(words_of(0));
+  out += first;
+  if (params.out_aligned && (token_of(0, 0, kBlockTokens - 1) < count || count % kRunTokens == 0)) {
 #pragma unroll
-    for (int at = 0; at < kRunTokens; ++at) {
-      if (at < count) out[start + at] = elements[at];
+    for (int run = 0; run < kBlockTokens / kRunTokens; ++run) {
+      if (run * kRunStride < count) *reinterpret_cast<Words*>(out + run * kRunStride) = words_of(run);
     }
+    return;
+  }
+#pragma unroll
+  for (int at = 0; at < kBlockTokens; ++at) {
+    const Words words = words_of(at / kRunTokens);
+    T run[kRunTokens];
+    memcpy(run, &words, sizeof run);
+    if (token_of(0, 0, at) < count) out[token_of(0, 0, at)] = run[at % kRunTokens];
   }
 }
 
@@ -64,15 +66,18 @@ __device__ __forceinline__ void write_slice(const FilterParams& params, char* ou
 }
 
 __global__ void __launch_bounds__(kFilterThreads, 1)
-    filter_rows(const __grid_constant__ FilterParams params) {
-  if (this_row() >= params.input.shape.rows) return wait_for_predecessor();
-  see_inputs();
-  const int32_t index = latest_row_first(params.input.shape);
+    filter_rows(const __grid_constant__ FilterParams params, int stashed_slices) {
+  const uint32_t index = this_row();
+  wait_for_predecessor();
+  if (index >= params.input.shape.rows) return;
   const BlockTops tops(params.input, index, index);
   Row row(params.input, index, index);
-  wait_for_predecessor();
+  row.stashed_slices = stashed_slices;
+  const Team team(true);
+  team.summarise(params.input, index, row);
   tops.prefetch();
   row.add_up_summaries();
+
   Distribution& distribution = row.distribution;
   Cutoff cutoff = cutoff_without_filters(params, distribution);
   if (cutoff.factor > 0.f && !distribution.is_empty()) {
@@ -86,10 +91,9 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   if (threadIdx.x == 0) Team::storage().cutoff = cutoff;
   __syncthreads();
   cutoff = Team::storage().cutoff;
-  const Team team(true);
   team.sync_after_reads();  // the result may take the place of the row
   char* out = params.out.at<char>(index);
-  team.for_each_slice(row, -INFINITY, [&](int slice, const float (&block)[kBlockTokens]) {
+  team.for_each_slice(row, -INFINITY, [&](int slice, const float (&block)[kBlockTokens], auto) {
     write_slice(params, out, slice, cutoff, distribution.weigher, block);
   });
 }
@@ -128,9 +132,12 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
 
 void run_cuda(const FilterParams& params, const Stream& stream) {
   const Shape& shape = params.input.shape;
+  if (params.input.block_tops != nullptr) {
+    const int stashed_slices = most_stashed_slices(stream.gpu);
+    return launch<filter_rows>(team_shape(shape.rows, cluster_to_write(shape, stream.gpu), stashed_slices),
+                               stream, params, stashed_slices);
+  }
   launch_summarise(params.input, stream);
-  if (params.input.block_tops != nullptr)
-    return launch<filter_rows>(team_shape(shape.rows, cluster_to_write(shape, stream.gpu)), stream, params);
   launch<total_rows>(launch_shape(stack_rows(shape.rows, kWarpSize, 1, stream.gpu)), stream, params);
   launch<write_slices>(launch_shape(tile_slices(shape.rows, shape, stream.gpu)), stream, params);
 }

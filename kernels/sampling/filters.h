@@ -33,9 +33,11 @@ struct Window {
 };
 
 // The bin in which the sum of a histogram reaches a target, and the sums without and with it. If the target
-// is beyond the total, `bin` is kBins.
+// is beyond the total, `bin` is kBins. A tally that has found the very token gives only `through` and its
+// `rank`.
 struct Crossing {
   uint32_t bin, before, through;
+  Rank rank;
 };
 
 // A radix selection. `tally(window, target, pass)` gives the Crossing of the window's histogram. The result
@@ -47,6 +49,7 @@ KERNRT_HD Prefix narrow_down(Rank last, Rank first, uint32_t target, uint32_t sl
     const int shift = greater(0, bits_in(first - last) - kBinBits);
     const Crossing crossing = tally(Window{last, first, shift}, target - ahead, pass);
     const uint32_t through = ahead + crossing.through;
+    if (crossing.rank != 0) return {crossing.rank, through};
     if (crossing.bin == kBins) return {last, through};
     first -= Rank{crossing.bin} << shift;
     last = first - lesser(first - last, (Rank{1} << shift) - 1);

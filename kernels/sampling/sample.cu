@@ -52,46 +52,81 @@ __global__ void __launch_bounds__(kRowCtaThreads) draw_plainly(const __grid_cons
 
 constexpr int kTestedAtOnce = 4;
 
-// The units ahead of each of some proposals, which rise. One that is absent is kProposals.
+// The units ahead of each of some proposals, in the slices from `first_turn` up to `end`. The proposals rise,
+// and one that is absent is kProposals.
 __device__ __forceinline__ void weigh_ahead(const Row& row, const int (&tested)[kTestedAtOnce], float scale,
-                                            uint32_t (&ahead)[kTestedAtOnce]) {
+                                            int first_turn, int end, uint32_t (&ahead)[kTestedAtOnce]) {
   const TeamStorage& storage = Team::storage();
   const Ranking& ranking = row.distribution.ranking;
   const Weigher& weigher = row.distribution.weigher;
   const Team team(true);
 #pragma unroll
   for (int at = 0; at < kTestedAtOnce; ++at)
-    ahead[at] = blockIdx.x + threadIdx.x == 0 ? units(storage.tie_masses[tested[at] % kProposals], scale) : 0;
-  team.for_each_slice(row, ranking.value_of(storage.proposals[tested[0]]),
-                      [&](int slice, const float (&block)[kBlockTokens]) {
-                        // An equal is ahead if it is in an earlier slice. Those in the proposal's own were
-                        // counted with it.
-                        float least[kTestedAtOnce], masses[kTestedAtOnce] = {};
+    ahead[at] = blockIdx.x + threadIdx.x + first_turn == 0
+                    ? units(storage.tie_masses[tested[at] % kProposals], scale)
+                    : 0;
+  team.for_each_slice(
+      row, ranking.value_of(storage.proposals[tested[0]]),
+      [&](int slice, const float (&block)[kBlockTokens], auto) {
+        // An equal is ahead if it is in an earlier slice. Those in the proposal's own were
+        // counted with it.
+        float least[kTestedAtOnce], masses[kTestedAtOnce] = {};
 #pragma unroll
-                        for (int at = 0; at < kTestedAtOnce; ++at) {
-                          const Rank rank = storage.proposals[tested[at] % kProposals];
-                          const uint32_t key = key_of(ranking.value_of(rank)) +
-                                               (slice >= ranking.token_of(rank) / kSliceTokens);
-                          least[at] = value_with(key);
-                        }
-                        auto add_weights = [&]<int kTested>(auto weigh) {
+        for (int at = 0; at < kTestedAtOnce; ++at) {
+          const Rank rank = storage.proposals[tested[at] % kProposals];
+          const uint32_t key =
+              key_of(ranking.value_of(rank)) + (slice >= ranking.token_of(rank) / kSliceTokens);
+          least[at] = value_with(key);
+        }
+        auto add_weights = [&]<int kTested>(auto weigh) {
 #pragma unroll
-                          for (float value : block) {
-                            const float weight = weigh(value);
+          for (float value : block) {
+            const float weight = weigh(value);
 #pragma unroll
-                            for (int at = 0; at < kTested; ++at) {
-                              if (value >= least[at]) masses[at] = __fadd_rn(masses[at], weight);
-                            }
-                          }
-                        };
-                        weigher.with_form([&](auto weigh) {
-                          if (tested[2] == kProposals) return add_weights.template operator()<2>(weigh);
-                          add_weights.template operator()<kTestedAtOnce>(weigh);
-                        });
+            for (int at = 0; at < kTested; ++at) {
+              if (value >= least[at]) masses[at] = __fadd_rn(masses[at], weight);
+            }
+          }
+        };
+        weigher.with_form([&](auto weigh) {
+          if (tested[2] == kProposals) return add_weights.template operator()<2>(weigh);
+          add_weights.template operator()<kTestedAtOnce>(weigh);
+        });
 #pragma unroll
-                        for (int at = 0; at < kTestedAtOnce; ++at) ahead[at] += units(masses[at], scale);
-                      });
+        for (int at = 0; at < kTestedAtOnce; ++at) ahead[at] += units(masses[at], scale);
+      },
+      first_turn, end);
   team.add_up(ahead);
+}
+
+// The first of them that has less than `target` ahead of it, or 0.
+//
+// Where the batch leaves a row one CTA, memory is the bound. So the pass stops once the first proposal would
+// stay even if all the slices that remain were ahead of it, which is usually after a quarter of them.
+__device__ __forceinline__ Rank test_proposals(const Row& row, const int (&tested)[kTestedAtOnce],
+                                               float scale, uint32_t target) {
+  const Rank* proposals = Team::storage().proposals;
+  const int slices = row.shape.slices(), warps = Team(true).warps();
+  const int turns_at_once = gridDim.x > 1 ? ceil_div(slices, warps) : greater(2, slices / (4 * kFilterWarps));
+  uint32_t ahead[kTestedAtOnce] = {};
+#pragma unroll 1
+  for (int turn = 0;; turn += turns_at_once) {
+    const int end = (turn + turns_at_once) * warps;
+    uint32_t added[kTestedAtOnce];
+    weigh_ahead(row, tested, scale, turn, end, added);
+#pragma unroll
+    for (int at = 0; at < kTestedAtOnce; ++at) ahead[at] += added[at];
+    if (end >= slices) break;
+    // Far above any rounding, so that the whole pass would agree.
+    const uint32_t margin = (1 << 20) + slices * kSliceBlocks;
+    const float rest = row.mass_from(end, row.distribution.ranking.value_of(proposals[tested[0]]));
+    if (ahead[0] + units(rest, scale) + margin < target) return proposals[tested[0]];
+  }
+#pragma unroll
+  for (int at = 0; at < kTestedAtOnce; ++at) {
+    if (tested[at] < kProposals && ahead[at] < target) return proposals[tested[at]];
+  }
+  return 0;
 }
 
 // Memory would be idle until the test begins. Light slices may not be needed.
@@ -111,10 +146,12 @@ __device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shar
   static_assert(kProposals == kFilterWarps);
   TeamStorage& storage = Team::storage();
   const Distribution& distribution = row.distribution;
+
   float block[kBlockTokens];
   const int32_t token = row.draw(shares, block), offset = token % kSliceTokens - token_of(0, lane_id(), 0);
   const float value = row.values[token];
   if (distribution.options.top_p < 1.f) prefetch_heavy_slices(row);
+
   int32_t ties = 0;
 #pragma unroll
   for (int at = 0; at < kBlockTokens; ++at) ties += block[at] == value && token_of(0, 0, at) < offset;
@@ -146,12 +183,7 @@ __device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shar
       proposal = __ffs(contenders | 1u << kProposals) - 1;
       contenders &= contenders - 1;
     }
-    uint32_t ahead[kTestedAtOnce];
-    weigh_ahead(row, tested, scale, ahead);
-#pragma unroll
-    for (int at = 0; at < kTestedAtOnce; ++at) {
-      if (tested[at] < kProposals && ahead[at] < target) return storage.proposals[tested[at]];
-    }
+    if (const Rank kept = test_proposals(row, tested, scale, target)) return kept;
   }
   return 0;
 }

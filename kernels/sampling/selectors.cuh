@@ -41,19 +41,10 @@ class SortedSelector {
         end_(lesser(count, begin_ + ceil_div(count, kWarpSize))),
         count_(count) {
     TeamStorage& storage = Team::storage();
-    // Several lanes count those ahead of one token.
-    const int lane_bits = count <= kFilterThreads / 8 ? 3 : count <= kFilterThreads / 4 ? 2 : 1;
-    const int own = threadIdx.x >> lane_bits, part = threadIdx.x - (own << lane_bits);
-    const Rank rank = own < count ? storage.list[own] : 0;
-    int ahead = 0;
-#pragma unroll 4
-    for (int at = part; at < count; at += 1 << lane_bits) ahead += storage.list[at] > rank;
-#pragma unroll
-    for (int bit = 0; bit < 3; ++bit) {
-      const int other = __shfl_xor_sync(kAllLanes, ahead, 1 << bit);
-      if (bit < lane_bits) ahead += other;
-    }
-    if (own < count && part == 0) {
+    const EntrySum sum(count);
+    const Rank rank = sum.entry() < count ? storage.list[sum.entry()] : 0;
+    const uint32_t ahead = sum.of([&](int at) { return storage.list[at] > rank; });
+    if (sum.leads()) {
       storage.sorted.ranks[ahead] = rank;
       storage.sorted.weights[ahead] = row.weigher(row.ranking.value_of(rank));
     }
@@ -114,7 +105,7 @@ class RadixSelector {
                          const bool lists = !listed && pass > 0;
                          if (lists && threadIdx.x == 0) storage.listed_tokens = 0;
                          bool fits = false;
-                         const Crossing crossing = team_.tally(rest, [&] {
+                         const Crossing crossing = team_.tally(rest, pass > 0, [&] {
                            const int key_shift = window.shift - row.ranking.id_bits();
                            if (pass == 0 && key_shift >= 0 && goes_by_values(last)) {
                              const uint32_t first_key = key_of(row.total.top);
@@ -124,7 +115,9 @@ class RadixSelector {
                              });
                            }
                            for_each_within(listed, window.last, window.first, [&](Rank rank, float value) {
-                             atomicAdd(&storage.bins[window.bin_of(rank)], measure(row, value, scale));
+                             const uint32_t mass = measure(row, value, scale);
+                             atomicAdd(&storage.bins[window.bin_of(rank)], mass);
+                             if (pass > 0) Team::note_token(rank, mass);
                              if (lists)
                                append<1>(storage.list, storage.listed_tokens, 1, [&](int) { return rank; });
                            });
@@ -164,7 +157,7 @@ class RadixSelector {
   template <class Body>
   __device__ __forceinline__ void measure_values(Rank last, float scale, Body body) const {
     const float low = row_.distribution.ranking.value_of(last);
-    team_.for_each_slice(row_, low, [&](int, const float (&block)[kBlockTokens]) {
+    team_.for_each_slice(row_, low, [&](int, const float (&block)[kBlockTokens], auto) {
       auto measure_by = [&](auto mass_of) {
 #pragma unroll
         for (float value : block) body(value >= low, value, mass_of(value));
@@ -187,11 +180,11 @@ class RadixSelector {
       return;
     }
     const float low = ranking.value_of(last), high = ranking.value_of(first);
-    team_.for_each_slice</*kGoesBack=*/true>(row_, low, [&](int slice, const float (&block)[kBlockTokens]) {
-      // A lane visits only its own hits. It reads them again, since registers have no index.
+    team_.for_each_slice(row_, low, [&](int slice, const float (&block)[kBlockTokens], auto reread) {
+      // A lane visits only its own hits.
       for (uint32_t hits = bits_within(block, low, high); hits != 0; hits &= hits - 1) {
         const int32_t token = token_of(slice, lane_id(), __ffs(hits) - 1);
-        const float value = row_.values[token];
+        const float value = reread(__ffs(hits) - 1);
         if (const Rank rank = ranking.of(value, token); rank >= last && rank <= first) body(rank, value);
       }
     });
@@ -225,7 +218,7 @@ class BlockTops {
         [&](const Window& window, uint32_t rest, int) {
           const auto first = static_cast<uint32_t>(window.first),
                      span = static_cast<uint32_t>(window.first - window.last);
-          return Team(false).tally(rest, [&] {
+          return Team(false).tally(rest, false, [&] {
             for_each([&](int, const float (&tops)[kAtOnce]) {
 #pragma unroll
               for (float top : tops) {

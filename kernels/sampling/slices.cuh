@@ -63,39 +63,35 @@ class RowValues {
   // Runs that are kRunStride apart.
   template <int kCount>
   __device__ __forceinline__ void load(int32_t first, float (&values)[kCount]) const {
-    const bool whole = shape_.aligned && first + token_of(0, 0, kCount - 1) < shape_.vocabulary;
-    if (shape_.dtype == DType::kFloat32) {
-      load_as<float>(first, whole, values);
-    } else if (shape_.dtype == DType::kBFloat16) {
-      load_as<BFloat16>(first, whole, values);
-    } else {
-      load_as<Half>(first, whole, values);
-    }
+    if (shape_.dtype == DType::kFloat32) return load_as<float>(first, values);
+    if (shape_.dtype == DType::kBFloat16) return load_as<BFloat16>(first, values);
+    load_as<Half>(first, values);
   }
 
  private:
   template <class T, int kCount>
-  __device__ __forceinline__ void load_as(int32_t first, bool whole, float (&values)[kCount]) const {
-    struct alignas(kRunTokens * sizeof(T)) Run {
-      T elements[kRunTokens];
-    };
+  __device__ __forceinline__ void load_as(int32_t first, float (&values)[kCount]) const {
     const T* source = reinterpret_cast<const T*>(data_) + first;
-    if (whole) {
+    const int32_t last = shape_.vocabulary - 1 - first;
+    auto load_runs = [&](auto exists) {
       using Words = std::conditional_t<sizeof(T) == 4, uint4, uint2>;
-      Words words[kCount / kRunTokens];
+      Words words[kCount / kRunTokens] = {};
 #pragma unroll
-      for (int run = 0; run < kCount / kRunTokens; ++run)
-        words[run] = *reinterpret_cast<const Words*>(source + run * kRunStride);
+      for (int run = 0; run < kCount / kRunTokens; ++run) {
+        if (exists(run)) words[run] = *reinterpret_cast<const Words*>(source + run * kRunStride);
+      }
 #pragma unroll
       for (int at = 0; at < kCount; ++at) {
-        Run run;
-        memcpy(&run, &words[at / kRunTokens], sizeof run);
-        values[at] = to_float(run.elements[at % kRunTokens]);
+        T run[kRunTokens];
+        memcpy(run, &words[at / kRunTokens], sizeof run);
+        values[at] = exists(at / kRunTokens) ? to_float(run[at % kRunTokens]) : -INFINITY;
       }
-      return;
-    }
+    };
+    if (shape_.aligned && token_of(0, 0, kCount - 1) <= last) return load_runs([](int) { return true; });
+    // Every pass waits for the last slice.
+    if (shape_.aligned && shape_.vocabulary % kRunTokens == 0)
+      return load_runs([&](int run) { return run * kRunStride <= last; });
     // Clamped rather than skipped, so that no load waits for the one before.
-    const int32_t last = shape_.vocabulary - 1 - first;
     T elements[kCount] = {};
     if (last >= 0) {
 #pragma unroll
@@ -171,6 +167,35 @@ __device__ __forceinline__ int32_t first_equal(int32_t slice, const float (&bloc
   return __reduce_min_sync(kAllLanes, token_of(slice, lane_id(), 0) + offset);
 }
 
+// Stores the summary, and the blocks' maxima if the input has room for them.
+template <bool kDraws>
+__device__ __forceinline__ void summarise_slice(const Input& input, int64_t first_slice, int32_t slice,
+                                                const float (&block)[kBlockTokens], float temperature,
+                                                const Weigher& weigher, const RandomBits& random = {}) {
+  float tops[2] = {block[0], block[1]};
+#pragma unroll
+  for (int at = 2; at < kBlockTokens; ++at) tops[at % 2] = fmaxf(tops[at % 2], block[at]);
+  const float greatest = fmaxf(tops[0], tops[1]);
+  const float block_top = greatest >= least_candidate(input.shape.of_probs) ? greatest : -INFINITY;
+  Summary summary{greatest_in_warp(block_top)};
+  const int64_t index = first_slice + slice;
+  if (!kDraws && input.block_tops != nullptr) {
+    input.block_tops[index * kSliceBlocks + lane_id()] = block_top;
+    // A nearly flat row would otherwise crowd into a few of a selection's bins.
+    float bottom = INFINITY;
+#pragma unroll
+    for (float value : block)
+      bottom = fminf(bottom, fmaf(value, 0.f, value));  // an infinity becomes NaN, and drops out
+    summary.bottom = least_in_warp(bottom);
+  }
+  const bool is_certain = temperature == 0.f || summary.top == INFINITY;
+  if (kDraws && is_certain) summary.token = first_equal(slice, block, summary.top);
+  const WeighedSlice weighed(block, weigher.under(summary.top));
+  if (kDraws && !is_certain) summary.token = weighed.draw(slice, {random, 0});
+  summary.mass = weighed.mass();
+  if (lane_id() == 0) input.summaries[index] = summary;
+}
+
 // A row and its summaries, of which each lane takes every 32nd. A whole warp makes it and calls its
 // functions.
 class Row {
@@ -232,6 +257,15 @@ class Row {
     return WeighedSlice(block, distribution.weigher.under(summaries[slice].top)).draw(slice, shares);
   }
 
+  // Of the slices from `first` on that reach `floor`.
+  __device__ __forceinline__ float mass_from(int first, float floor) const {
+    float mass = 0.f;
+    for_own_slices([&](int slice, const Summary& summary) {
+      if (slice >= first && summary.top >= floor) mass += summary.mass * distribution.weigher(summary.top);
+    });
+    return LaneMasses(mass).total;
+  }
+
   // Calls `body(slice, summary)` in rising order. It may also get empty summaries beyond the row.
   template <class Body>
   __device__ __forceinline__ void for_own_slices(Body body) const {
@@ -255,6 +289,8 @@ class Row {
   const RowValues values;
   const Summary* const summaries;
   Distribution distribution;
+  // Each warp has this many of its slices in shared memory. See Team.
+  int stashed_slices = 0;
   float least_top;  // of all slices but the last, which may be short
 
  private:

@@ -22,28 +22,7 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
   float block[kBlockTokens];
   RowValues(input.shape, data).load(token_of(slice, lane_id(), 0), block);
   if (input.temperature.array) weigher = Weigher(input.shape.of_probs, temperature);
-  float tops[2] = {block[0], block[1]};
-#pragma unroll
-  for (int at = 2; at < kBlockTokens; ++at) tops[at % 2] = fmaxf(tops[at % 2], block[at]);
-  const float greatest = fmaxf(tops[0], tops[1]);
-  const float block_top = greatest >= least_candidate(input.shape.of_probs) ? greatest : -INFINITY;
-  Summary summary{greatest_in_warp(block_top)};
-  const int64_t index = input.first_slice(row, source) + slice;
-  if (!kDraws && input.block_tops != nullptr) {
-    input.block_tops[index * kSliceBlocks + lane_id()] = block_top;
-    // A nearly flat row would otherwise crowd into a few of a selection's bins.
-    float bottom = INFINITY;
-#pragma unroll
-    for (float value : block)
-      bottom = fminf(bottom, fmaf(value, 0.f, value));  // an infinity becomes NaN, and drops out
-    summary.bottom = least_in_warp(bottom);
-  }
-  const bool is_certain = temperature == 0.f || summary.top == INFINITY;
-  if (kDraws && is_certain) summary.token = first_equal(slice, block, summary.top);
-  const WeighedSlice weighed(block, weigher.under(summary.top));
-  if (kDraws && !is_certain) summary.token = weighed.draw(slice, {random, 0});
-  summary.mass = weighed.mass();
-  if (lane_id() == 0) input.summaries[index] = summary;
+  summarise_slice<kDraws>(input, input.first_slice(row, source), slice, block, temperature, weigher, random);
 }
 
 }  // namespace
