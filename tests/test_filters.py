@@ -65,6 +65,15 @@ def test_a_few_of_a_flat_row_sum_to_one(backend, rng):
         np.testing.assert_allclose(sums, 1, rtol=reference.ARITHMETIC)
 
 
+def test_the_least_temperatures_sum_to_one(backend):
+    logits = np.append(np.full(5000, -1e-37), 0).astype(np.float32)
+    np.testing.assert_allclose(
+        run(kernrt.softmax, backend, logits, temperature=1e-38).sum(dtype=np.float64),
+        1,
+        rtol=2 * reference.ARITHMETIC,
+    )
+
+
 def test_the_crossing_token_stays_and_the_lower_of_equals(backend):
     probs = np.tile(np.float32([0.25, 0.5, 0, 0.25]), (5, 1))
     options = {"top_p": np.float32([0.5, 0.51, 0.75, 1, 1]), "min_p": np.float32([0, 0, 0, 0.5, 1])}

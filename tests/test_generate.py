@@ -271,7 +271,7 @@ def test_the_jax_step_copies_no_cache(backend, tiny_model, tokens):
     hlo = engine.step.lower(engine.weights, engine.caches, pack([], shape), shape).compile().as_text()
     assert len(re.findall(r"(?:may|must)-alias", hlo.splitlines()[0])) == len(arrays)
     cache_type = re.escape(str(list(arrays[0].shape)).replace(" ", ""))
-    producers = set(re.findall(rf"= \(?\w+{cache_type}.*? ([a-z-]+)\(", hlo))
+    producers = set(re.findall(rf"= (?:\([^)]*?)?\w+{cache_type}.*? ([a-z-]+)\(", hlo))
     assert "custom-call" in producers
     assert producers <= {"parameter", "custom-call", "get-tuple-element", "tuple", "bitcast"}
 

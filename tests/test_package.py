@@ -60,6 +60,7 @@ def test_the_header_is_what_the_declarations_give():
 # The function that reaches an op, and the further arguments that it needs, where its name does not say.
 CALLERS = {
     "merge_states": ("merge_states", {"out_b": np.ones((2, 2)), "lse_b": np.ones(2)}),
+    "top_k": ("top_k", {"k": 1}),
     "merge_stacked_states": ("merge_states", {"axis": 0}),
     "rope_and_append_qkv": ("rope_and_append", {"k": None, "v": None}),
     "quantize": ("quantize", {"dtype": "int8"}),

@@ -110,7 +110,7 @@ def test_any_vocabulary(backend, rng, vocabulary):
 @pytest.mark.parametrize("joint", [False, True])
 def test_batch_invariance(backend, rng, joint):
     """Alone a row has a cluster and scalars, which may take other kernels."""
-    logits = np.tile(make_logits(rng, 40_000), (32, 1))
+    logits = np.tile(make_logits(rng, 70_000), (32, 1))
     options = filters_by_row(rng, 256) | {
         "temperature": rng.choice([0, 0.7, 1, 1.3], 256).astype(np.float32),
         "joint": joint,
@@ -251,6 +251,13 @@ def test_extreme_temperatures_and_logits(backend, filters):
         assert sample(backend, logits, seed=0, temperature=temperature, **filters).tolist() == [1, 0]
     tokens = sample(backend, logits, seed=0, temperature=1e30, indices=np.zeros(100, np.int32), **filters)
     assert set(tokens.tolist()) == ({0, 1} if "top_k" in filters else {0, 1, 3})
+
+
+def test_neighbouring_floats_at_a_low_temperature(backend, rng):
+    tops = rng.uniform(16, 32, 200).astype(np.float32)
+    rows = np.stack([np.nextafter(tops, 0), tops], -1)
+    assert sample(backend, rows, seed=0, temperature=1e-6, min_p=0.3).all()
+    assert sample(backend, rows, seed=0, temperature=1e-10, from_probs=True).all()
 
 
 @pytest.mark.parametrize("filters", [{}, {"top_k": 5}, {"top_p": 0.9}, {"min_p": 0.1}], ids=str)

@@ -39,8 +39,7 @@ void weigh_values(const Shape& shape, float temperature, float top, float* value
     if (shape.of_probs) {
       return weigher.with_form([&](auto weigh) { std::transform(values, values + count, values, weigh); });
     }
-    const float base = greater(top, -FLT_MAX),
-                rate = lesser(1.f / (temperature > 0.f ? temperature : 1.f), 1e38f);
+    const float base = greater(top, -FLT_MAX), rate = 1.f / divisor_for(temperature);
     for (int at = 0; at < count; at += simd::kLanes)
       simd::store(values + at, simd::exp(simd::min(simd::Floats{}, (simd::load(values + at) - base) * rate)));
   });

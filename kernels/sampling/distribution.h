@@ -61,13 +61,17 @@ class Ranking {
   int id_bits_;
 };
 
-// From a value to its weight, which is 1 for some greatest value. A temperature of 0 weighs as 1 does.
+// A temperature of 0 weighs as 1 does. The least other one leaves a rate finite.
+KERNRT_HD float divisor_for(float temperature) {
+  return temperature > 0.f ? fmaxf(temperature, FLT_MIN) : 1.f;
+}
+
+// From a value to its weight, which is 1 for some greatest value.
 class Weigher {
  public:
   KERNRT_HD Weigher(bool of_probs, float temperature)
       : of_probs_(of_probs),
-        rate_(fminf((of_probs ? 1.f : std::numbers::log2e_v<float>) / (temperature > 0.f ? temperature : 1.f),
-                    1e38f)) {}
+        rate_((of_probs ? 1.f : std::numbers::log2e_v<float>) / divisor_for(temperature)) {}
 
   // Comes before any other use.
   KERNRT_HD Weigher under(float top) const {
@@ -103,10 +107,10 @@ class Weigher {
 
   // The least value whose weight reaches `weight`.
   KERNRT_HD float value_at(float weight) const {
-    const float value = !of_probs_     ? top_ + log2f(weight) / rate_
-                        : rate_ == 1.f ? top_ * weight
-                                       : top_ * exp2f(log2f(weight) / rate_);
-    return fmaxf(value, least_candidate(of_probs_));
+    if (of_probs_) return fmaxf(top_ * (rate_ == 1.f ? weight : exp2f(log2f(weight) / rate_)), FLT_MIN);
+    const float drop = log2f(weight) / rate_, value = fmaxf(top_ + drop, -FLT_MAX);
+    // Where floats are further apart than the drop, the nearest is not near enough.
+    return value - top_ < drop ? value_with(key_of(value) + 1) : value;
   }
 
  private:
@@ -133,10 +137,12 @@ class Weigher {
 
   KERNRT_HD float of_tempered(float value) const {
 #ifdef __CUDA_ARCH__
-    return power_of_two(approximate_log2(ratio(value)) * rate_);
+    const float logarithm = approximate_log2(ratio(value));
 #else
-    return power_of_two(log2f(ratio(value)) * rate_);
+    const float logarithm = log2f(ratio(value));
 #endif
+    // A low temperature would magnify a ratio that has rounded to 1.
+    return power_of_two((value >= top_ ? 0.f : fminf(logarithm, -0x1p-24f)) * rate_);
   }
 
   bool of_probs_;

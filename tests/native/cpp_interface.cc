@@ -403,6 +403,64 @@ void options_with_blocks() {
   EXPECT(options.runs_right());
 }
 
+// Runs an op with exactly the scratch that it asks for, dirty.
+template <class Args, class Size, class Run>
+void run_with_scratch(Args& args, Size scratch_size, Run run) {
+  int64_t bytes;
+  kernrt::check(scratch_size(&args, &bytes));
+  Array<uint8_t> scratch({std::max<int64_t>(bytes, 1)}, 0xff);
+  args.scratch = &scratch.tensor;
+  kernrt::check(run(&args, stream));
+}
+
+void a_grammar_and_filters_lead_to_a_token_that_is_verified() {
+  constexpr int64_t kVocabulary = 2048;
+  Array<float> logits({1, 2, kVocabulary}, 0.f), probs({1, 2, kVocabulary}, NAN);
+  Array<int32_t> bitmask({1, 2, kVocabulary / 32}, 0x60), tokens({1, 2}, -2), drafts({1, 1}, 5),
+      accepted({1}, -2);
+  auto grammar = kernrt::defaults(kernrt_apply_token_bitmask_args_init);
+  grammar.logits = &logits.tensor;
+  grammar.bitmask = &bitmask.tensor;
+  kernrt::check(kernrt_apply_token_bitmask(&grammar, stream));
+
+  auto sample = kernrt::defaults(kernrt_sample_args_init);
+  sample.logits = &logits.tensor;
+  sample.out = &tokens.tensor;
+  sample.top_k = 2;
+  sample.top_p = 0.5;
+  run_with_scratch(sample, kernrt_sample_scratch_size, kernrt_sample);
+  EXPECT(tokens.all_equal(5));
+
+  auto softmax = kernrt::defaults(kernrt_softmax_args_init);
+  softmax.logits = &logits.tensor;
+  softmax.out = &probs.tensor;
+  softmax.top_k = 1;
+  run_with_scratch(softmax, kernrt_softmax_scratch_size, kernrt_softmax);
+  auto chain = kernrt::defaults(kernrt_verify_chain_args_init);
+  tokens.write({-2, -2});
+  chain.target_probs = &probs.tensor;
+  chain.draft_ids = &drafts.tensor;
+  chain.tokens = &tokens.tensor;
+  chain.accepted = &accepted.tensor;
+  run_with_scratch(chain, kernrt_verify_chain_scratch_size, kernrt_verify_chain);
+  EXPECT(tokens.all_equal(5) && accepted.all_equal(1));
+}
+
+void a_token_is_rotated_into_the_cache() {
+  Array<BFloat16> q({1, 2, 64}, kOne), k({1, 1, 64}, kTwo), v({1, 1, 64}, kSeven);
+  Array<BFloat16> k_cache({1, 1, 1, 64}, 0), v_cache({1, 1, 1, 64}, 0);
+  Array<int32_t> zero({1}, 0);
+  auto args = kernrt::defaults(kernrt_rope_and_append_args_init);
+  args.q = &q.tensor;
+  args.k = &k.tensor;
+  args.v = &v.tensor;
+  args.k_cache = &k_cache.tensor;
+  args.v_cache = &v_cache.tensor;
+  args.positions = args.slots = &zero.tensor;
+  kernrt::check(kernrt_rope_and_append(&args, stream));
+  EXPECT(q.all_equal(kOne) && k_cache.all_equal(kTwo) && v_cache.all_equal(kSeven));
+}
+
 void quantisers_take_dirty_scratch_and_refuse_options_that_conflict() {
   Array<float> x({3, 128}, 254.f), scale({1}, NAN), scales({3, 1}, NAN);
   Array<int8_t> out({3, 128}, 0);
@@ -410,11 +468,7 @@ void quantisers_take_dirty_scratch_and_refuse_options_that_conflict() {
   whole.x = &x.tensor;
   whole.out = &out.tensor;
   whole.out_scales = &scale.tensor;
-  int64_t bytes;
-  kernrt::check(kernrt_quantize_per_tensor_scratch_size(&whole, &bytes));
-  Array<uint8_t> scratch({std::max<int64_t>(bytes, 1)}, 0xff);
-  whole.scratch = &scratch.tensor;
-  kernrt::check(kernrt_quantize_per_tensor(&whole, stream));
+  run_with_scratch(whole, kernrt_quantize_per_tensor_scratch_size, kernrt_quantize_per_tensor);
   EXPECT(scale.all_equal(2.f) && out.all_equal(127));
 
   auto rows = kernrt::defaults(kernrt_quantize_args_init);
@@ -454,6 +508,8 @@ int main() {
   pages_lead_to_a_slot_of_an_fp8_cache();
   options_with_a_shared_prefix();
   options_with_blocks();
+  a_grammar_and_filters_lead_to_a_token_that_is_verified();
+  a_token_is_rotated_into_the_cache();
   quantisers_take_dirty_scratch_and_refuse_options_that_conflict();
   each_thread_has_its_own_message();
 }

@@ -56,13 +56,12 @@ void check(int32_t rows, int32_t width, DType dtype, bool aligned, const Gpu& gp
   }
 
   const sampling::Shape logits{rows, width, dtype, aligned};
-  const sampling::Config sampling = sampling::choose(logits, gpu);
-  const int64_t slices = sampling.search.tiles;
-  expect_covers(sampling.search, rows, 1, sampling::kLanes);
-  expect_covers(sampling.pick, rows, 1, kRowCtaThreads);
-  EXPECT(slices * sampling.slice_tokens >= width && sampling.slice_tokens % sampling::kStepTokens == 0);
-  EXPECT(slices == 1 ||
-         rows * slices * int64_t{sizeof(sampling::Candidate)} <= sampling::scratch_bytes(logits));
+  const RowTiling slices = sampling::tile_slices(rows, logits, gpu);
+  expect_covers(slices, rows, 32 * logits.slices(), kRowCtaThreads);
+  EXPECT(slices.lanes % 32 == 0);
+  for (int cluster :
+       {sampling::cluster_to_draw({.shape = logits}, gpu), sampling::cluster_to_write(logits, gpu)})
+    EXPECT(std::has_single_bit(static_cast<unsigned>(cluster)) && cluster <= (gpu.arch >= 90 ? 8 : 1));
 }
 
 void check_model_shapes() {
@@ -73,8 +72,9 @@ void check_model_shapes() {
   EXPECT(cache::item_size({64, 8, 72, 72, DType::kBFloat16, DType::kE4M3, false, 8}) == 8);
   EXPECT(cache::item_size({64, 8, 72, 72, DType::kE4M3, DType::kE4M3, true, 8}) == 8);
   EXPECT(rope::choose({64, 32, 8, 64, DType::kBFloat16, true}, kH100).tiles == 1);
-  EXPECT(sampling::choose({1, 128256, DType::kFloat32, true}, kH100).search.tiles == 63);
-  EXPECT(sampling::choose({1800, 8200, DType::kFloat16, true}, kH100).slice_tokens > sampling::kStepTokens);
+  EXPECT(sampling::cluster_to_draw({.shape = {1, 128256}}, kH100) == 8);
+  EXPECT(sampling::cluster_to_draw({.shape = {1, 128256}, .top_k = 50}, kH100) == 1);
+  EXPECT(sampling::cluster_to_write({256, 128256, DType::kFloat32}, kH100) == 2);
 }
 
 int main() {
