@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -33,10 +33,16 @@ def make_logits(random: RandomTensors, rows: int, kind: str) -> Tensor:
     return logits
 
 
+@cache
+def _each_row(top_k: int, rows: int) -> Tensor:
+    """As engines pass it. A scalar would need FlashInfer's top-k module, which is slow to build."""
+    return torch.full((rows,), top_k, dtype=torch.int32, device="cuda")
+
+
 def _flashinfer_sample(logits: Tensor, top_k: int = 0, top_p: float = 1.0, min_p: float = 0.0) -> Tensor:
     sampling, seed = import_flashinfer().sampling, {"seed": 1, "offset": 0}
     if top_k:
-        return sampling.top_k_top_p_sampling_from_logits(logits, top_k, top_p, **seed)
+        return sampling.top_k_top_p_sampling_from_logits(logits, _each_row(top_k, len(logits)), top_p, **seed)
     if top_p < 1:
         return sampling.top_p_sampling_from_probs(sampling.softmax(logits), top_p, **seed)
     if min_p:
