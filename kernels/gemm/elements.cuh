@@ -1,0 +1,40 @@
+// Single elements whose type is known only at run time.
+#pragma once
+
+#include "kernels/common/convert.cuh"
+#include "kernels/gemm/params.h"
+
+namespace kernrt::gemm {
+
+// For fp32, 16-bit and int8 elements.
+__device__ __forceinline__ float load_factor(const Factors& factors, int64_t offset) {
+  if (factors.element == Element::kInt8) return static_cast<const int8_t*>(factors.data)[offset];
+  return load_float(factors.data, offset, static_cast<DType>(factors.element));
+}
+
+__device__ __forceinline__ float add_scaled_c(const Params& params, int64_t batch, int64_t token,
+                                              int64_t column, float value) {
+  const Result<const void*>& c = params.c;
+  if (!c.data) return value;
+  return fmaf(params.beta, load_float(c.data, c.offset(batch, token, column), static_cast<DType>(c.element)),
+              value);
+}
+
+// Stores `value` itself, in an fp32 or 16-bit out.
+__device__ __forceinline__ void store_float(const Result<void*>& out, int64_t offset, float value) {
+  if (out.element == Element::kFloat32) {
+    static_cast<float*>(out.data)[offset] = value;
+  } else {
+    static_cast<uint16_t*>(out.data)[offset] = static_cast<uint16_t>(
+        out.element == Element::kFloat16 ? pack_pair<Half>(value, 0.f) : pack_pair<BFloat16>(value, 0.f));
+  }
+}
+
+// Stores value + beta * c, in an fp32 or 16-bit out.
+__device__ __forceinline__ void store_result(const Params& params, int64_t batch, int64_t token,
+                                             int64_t column, float value) {
+  store_float(params.out, params.out.offset(batch, token, 0) + column,
+              add_scaled_c(params, batch, token, column, value));
+}
+
+}  // namespace kernrt::gemm
