@@ -48,6 +48,18 @@ __device__ __forceinline__ void copy_8_bytes_async(uint32_t target, const void* 
                : "memory");
 }
 
+__device__ __forceinline__ void copy_4_bytes_async(uint32_t target, const void* source, bool wanted) {
+  asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
+               "r"(wanted ? 4 : 0)
+               : "memory");
+}
+
+// Reads only the first `bytes` of the 16, from 0 to all, and writes zeros for the rest.
+__device__ __forceinline__ void copy_prefix_async(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 // Closes a group of this thread's copies. A group may be empty.
 __device__ __forceinline__ void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -45,4 +45,13 @@ __device__ __forceinline__ void multiply_add(float (&sum)[4], const uint32_t (&a
   }
 }
 
+// sum[16x8] += a[16x32] * b[32x8], for int8. The sums wrap.
+__device__ __forceinline__ void multiply_add_int8(int32_t (&sum)[4], const uint32_t (&a)[4], uint32_t b0,
+                                                  uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
 }  // namespace kernrt
