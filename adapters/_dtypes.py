@@ -19,7 +19,7 @@ def dlpack_dtype(dtype: Any) -> int:
 
 def known_dtype(dtype: Any) -> Any:
     """A dtype or its name, in a form that NumPy takes even if nothing has imported ml_dtypes yet."""
-    if isinstance(dtype, str) and dtype.startswith("float8"):
+    if isinstance(dtype, str) and dtype.startswith(("float8", "bfloat16")):
         import ml_dtypes
 
         return getattr(ml_dtypes, dtype)

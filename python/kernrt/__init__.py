@@ -4,6 +4,7 @@ from kernrt._activation import clamped_swiglu, gelu_and_mul, silu_and_mul
 from kernrt._attention import Attention, attention
 from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
+from kernrt._gemm import gemm, grouped_linear, linear
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
 from kernrt._norm import add_rmsnorm, layernorm, rmsnorm
@@ -30,8 +31,11 @@ __all__ = [
     "filter_logits",
     "gate_and_quantize",
     "gelu_and_mul",
+    "gemm",
+    "grouped_linear",
     "kv_lens_from_pages",
     "layernorm",
+    "linear",
     "locate_tokens",
     "merge_states",
     "packbits",

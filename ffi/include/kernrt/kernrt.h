@@ -381,6 +381,78 @@ static inline void kernrt_gelu_and_mul_args_init(KernrtGeluAndMulArgs* fields) {
 KernrtStatus kernrt_gelu_and_mul(const KernrtGeluAndMulArgs* args, void* stream);
 KernrtStatus kernrt_gelu_and_mul_scratch_size(const KernrtGeluAndMulArgs* args, int64_t* bytes);
 
+/* out = alpha * a @ b + beta * c. Leading axes broadcast. */
+typedef struct {
+  size_t struct_size;
+  /* [..., M, K], float16, bfloat16 or float32; either of the last two axes is dense */
+  const DLTensor* a;
+  /* [..., K, N], of a's dtype; either of the last two axes is dense */
+  const DLTensor* b;
+  /* broadcasts to out; float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* c;
+  /* [..., M, N], float16, bfloat16 or float32, and may be c; written */
+  const DLTensor* out;
+  /* the factor of the product; default 1 */
+  double alpha;
+  /* the factor of c, which is not read if this is 0; default 0 */
+  double beta;
+  /* whether a is [..., K, M]; default false */
+  int64_t transpose_a;
+  /* whether b is [..., N, K]; default false */
+  int64_t transpose_b;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtGemmArgs;
+void kernrt_gemm_defaults(void* fields, size_t struct_size);
+static inline void kernrt_gemm_args_init(KernrtGemmArgs* fields) {
+  kernrt_gemm_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_gemm(const KernrtGemmArgs* args, void* stream);
+KernrtStatus kernrt_gemm_scratch_size(const KernrtGemmArgs* args, int64_t* bytes);
+
+/* linear, with a weight for each group of rows. Rows that are in no group give zeros. */
+typedef struct {
+  size_t struct_size;
+  /* [T, K], of any dtype that linear takes */
+  const DLTensor* x;
+  /* [W, N, K], or [W, N, K / 8] if packed, as in linear */
+  const DLTensor* weights;
+  /* [groups + 1], int32 or int64: where each group's rows begin */
+  const DLTensor* indptr;
+  /* [groups], int32 or int64: each group's weight, or -1 for none; without it, group g takes weight g; may be
+   * NULL */
+  const DLTensor* weight_indices;
+  /* [T, N], as in linear; written */
+  const DLTensor* out;
+  /* [W, N] or [N], float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* bias;
+  /* of an 8-bit x: real = stored * scale; default 1 */
+  double x_scale;
+  /* in place of the number: float32, with any strides. Its axes are those of x, with one element for the last
+   * or for each block of it. An axis of size 1 broadcasts, as do last axes that are left off; may be NULL */
+  const DLTensor* x_scales;
+  /* of an 8-bit weight; default 1 */
+  double weight_scale;
+  /* in place of the number: to the weight as x_scales is to x. A 4-bit weight needs it, in x's dtype; may be
+   * NULL */
+  const DLTensor* weight_scales;
+  /* of a 4-bit weight: int8, shaped as weight_scales may be; without it, 8; may be NULL */
+  const DLTensor* weight_zero;
+  /* the rows of the weight that share a scale: 128 for FP8, 1 for 4 bits; default 0 */
+  int64_t block_rows;
+  /* the elements of a row that share a scale: 128 for FP8, a multiple of 32 for 4 bits. Both are 0 without
+   * blocks; default 0 */
+  int64_t block_depth;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtGroupedLinearArgs;
+void kernrt_grouped_linear_defaults(void* fields, size_t struct_size);
+static inline void kernrt_grouped_linear_args_init(KernrtGroupedLinearArgs* fields) {
+  kernrt_grouped_linear_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_grouped_linear(const KernrtGroupedLinearArgs* args, void* stream);
+KernrtStatus kernrt_grouped_linear_scratch_size(const KernrtGroupedLinearArgs* args, int64_t* bytes);
+
 /* Finds each request's length: (pages - 1) * page_size + last_page_len, or 0 with no pages. Each array is
  * int32 or int64. */
 typedef struct {
@@ -421,6 +493,45 @@ static inline void kernrt_layernorm_args_init(KernrtLayernormArgs* fields) {
 }
 KernrtStatus kernrt_layernorm(const KernrtLayernormArgs* args, void* stream);
 KernrtStatus kernrt_layernorm_scratch_size(const KernrtLayernormArgs* args, int64_t* bytes);
+
+/* out = x @ weight.T + bias, after scales have dequantised both. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K]: float16, bfloat16, float32, float8_e4m3fn, float8_e5m2 or int8 */
+  const DLTensor* x;
+  /* [N, K], or [B, N, K] for x of [..., B, M, K]. It has x's dtype, or the other FP8 type. Beside a 16-bit x
+   * it may be int32, with K / 8 words of packed 4-bit values */
+  const DLTensor* weight;
+  /* [..., N], float16, bfloat16 or float32; or int32, the plain sums of int8; written */
+  const DLTensor* out;
+  /* [N] or [B, N], float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* bias;
+  /* of an 8-bit x: real = stored * scale; default 1 */
+  double x_scale;
+  /* in place of the number: float32, with any strides. Its axes are those of x, with one element for the last
+   * or for each block of it. An axis of size 1 broadcasts, as do last axes that are left off; may be NULL */
+  const DLTensor* x_scales;
+  /* of an 8-bit weight; default 1 */
+  double weight_scale;
+  /* in place of the number: to the weight as x_scales is to x. A 4-bit weight needs it, in x's dtype; may be
+   * NULL */
+  const DLTensor* weight_scales;
+  /* of a 4-bit weight: int8, shaped as weight_scales may be; without it, 8; may be NULL */
+  const DLTensor* weight_zero;
+  /* the rows of the weight that share a scale: 128 for FP8, 1 for 4 bits; default 0 */
+  int64_t block_rows;
+  /* the elements of a row that share a scale: 128 for FP8, a multiple of 32 for 4 bits. Both are 0 without
+   * blocks; default 0 */
+  int64_t block_depth;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtLinearArgs;
+void kernrt_linear_defaults(void* fields, size_t struct_size);
+static inline void kernrt_linear_args_init(KernrtLinearArgs* fields) {
+  kernrt_linear_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_linear(const KernrtLinearArgs* args, void* stream);
+KernrtStatus kernrt_linear_scratch_size(const KernrtLinearArgs* args, int64_t* bytes);
 
 /* Finds each new token's request, position and slot, or -1 for padding. Each array is int32 or int64. */
 typedef struct {
