@@ -4,6 +4,7 @@ from kernrt._activation import clamped_swiglu, gelu_and_mul, silu_and_mul
 from kernrt._attention import Attention, attention
 from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
+from kernrt._int4 import dequantize_awq, pack_int4, repack_awq, repack_gptq
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
 from kernrt._norm import add_rmsnorm, layernorm, rmsnorm
@@ -27,6 +28,7 @@ __all__ = [
     "attention",
     "build_tree",
     "clamped_swiglu",
+    "dequantize_awq",
     "filter_logits",
     "gate_and_quantize",
     "gelu_and_mul",
@@ -34,9 +36,12 @@ __all__ = [
     "layernorm",
     "locate_tokens",
     "merge_states",
+    "pack_int4",
     "packbits",
     "quantize",
     "renormalize",
+    "repack_awq",
+    "repack_gptq",
     "rmsnorm",
     "rmsnorm_and_quantize",
     "rope",

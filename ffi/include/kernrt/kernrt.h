@@ -297,6 +297,25 @@ static inline void kernrt_clamped_swiglu_args_init(KernrtClampedSwigluArgs* fiel
 KernrtStatus kernrt_clamped_swiglu(const KernrtClampedSwigluArgs* args, void* stream);
 KernrtStatus kernrt_clamped_swiglu_scratch_size(const KernrtClampedSwigluArgs* args, int64_t* bytes);
 
+/* The weights of a layer of an AWQ checkpoint: (value - zero point) * scale, rounded once. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K, N / 8], int32 */
+  const DLTensor* qweight;
+  /* [..., groups, N], float16 or bfloat16 */
+  const DLTensor* scales;
+  /* [..., groups, N / 8], int32 */
+  const DLTensor* qzeros;
+  /* [..., K, N], of the dtype of scales; written */
+  const DLTensor* out;
+} KernrtDequantizeAwqArgs;
+void kernrt_dequantize_awq_defaults(void* fields, size_t struct_size);
+static inline void kernrt_dequantize_awq_args_init(KernrtDequantizeAwqArgs* fields) {
+  kernrt_dequantize_awq_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_dequantize_awq(const KernrtDequantizeAwqArgs* args, void* stream);
+KernrtStatus kernrt_dequantize_awq_scratch_size(const KernrtDequantizeAwqArgs* args, int64_t* bytes);
+
 /* Copies the logits that stay, and gives the others -inf. */
 typedef struct {
   size_t struct_size;
@@ -493,6 +512,21 @@ static inline void kernrt_merge_states_args_init(KernrtMergeStatesArgs* fields) 
 KernrtStatus kernrt_merge_states(const KernrtMergeStatesArgs* args, void* stream);
 KernrtStatus kernrt_merge_states_scratch_size(const KernrtMergeStatesArgs* args, int64_t* bytes);
 
+/* Packs 4-bit weights eight to a word, in the layout that linear takes. */
+typedef struct {
+  size_t struct_size;
+  /* [..., N, K], uint8 from 0 to 15; K is a multiple of 32 */
+  const DLTensor* values;
+  /* [..., N, K / 8], int32; written */
+  const DLTensor* out;
+} KernrtPackInt4Args;
+void kernrt_pack_int4_defaults(void* fields, size_t struct_size);
+static inline void kernrt_pack_int4_args_init(KernrtPackInt4Args* fields) {
+  kernrt_pack_int4_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_pack_int4(const KernrtPackInt4Args* args, void* stream);
+KernrtStatus kernrt_pack_int4_scratch_size(const KernrtPackInt4Args* args, int64_t* bytes);
+
 /* Packs the last axis eight elements to a byte, with a 1 for each that is not 0, and pads with zeros. */
 typedef struct {
   size_t struct_size;
@@ -682,6 +716,56 @@ static inline void kernrt_renormalize_args_init(KernrtRenormalizeArgs* fields) {
 }
 KernrtStatus kernrt_renormalize(const KernrtRenormalizeArgs* args, void* stream);
 KernrtStatus kernrt_renormalize_scratch_size(const KernrtRenormalizeArgs* args, int64_t* bytes);
+
+/* Turns a layer of an AWQ checkpoint into what linear takes. A group is a multiple of 32 along K. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K, N / 8], int32 */
+  const DLTensor* qweight;
+  /* [..., groups, N], float16 or bfloat16 */
+  const DLTensor* scales;
+  /* [..., groups, N / 8], int32 */
+  const DLTensor* qzeros;
+  /* [..., N, K / 8], int32; written */
+  const DLTensor* weight;
+  /* [..., N, groups], of the dtype of scales; written */
+  const DLTensor* weight_scale;
+  /* [..., N, groups], int8; written */
+  const DLTensor* weight_zero;
+} KernrtRepackAwqArgs;
+void kernrt_repack_awq_defaults(void* fields, size_t struct_size);
+static inline void kernrt_repack_awq_args_init(KernrtRepackAwqArgs* fields) {
+  kernrt_repack_awq_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_repack_awq(const KernrtRepackAwqArgs* args, void* stream);
+KernrtStatus kernrt_repack_awq_scratch_size(const KernrtRepackAwqArgs* args, int64_t* bytes);
+
+/* Turns a layer of a GPTQ checkpoint into what linear takes. A group is a multiple of 32 along K. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K / 8, N], int32 */
+  const DLTensor* qweight;
+  /* [..., groups, N], float16 or bfloat16 */
+  const DLTensor* scales;
+  /* [..., groups, N / 8], int32 */
+  const DLTensor* qzeros;
+  /* [K], int32 or int64: packed column k is the checkpoint's order[k]; may be NULL */
+  const DLTensor* order;
+  /* [..., N, K / 8], int32; written */
+  const DLTensor* weight;
+  /* [..., N, groups], of the dtype of scales; written */
+  const DLTensor* weight_scale;
+  /* [..., N, groups], int8; written */
+  const DLTensor* weight_zero;
+  /* added to each stored zero point, modulo 16: 1, or 0 for gptq_v2; default 1 */
+  int64_t zero_offset;
+} KernrtRepackGptqArgs;
+void kernrt_repack_gptq_defaults(void* fields, size_t struct_size);
+static inline void kernrt_repack_gptq_args_init(KernrtRepackGptqArgs* fields) {
+  kernrt_repack_gptq_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_repack_gptq(const KernrtRepackGptqArgs* args, void* stream);
+KernrtStatus kernrt_repack_gptq_scratch_size(const KernrtRepackGptqArgs* args, int64_t* bytes);
 
 /* out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. */
 typedef struct {
