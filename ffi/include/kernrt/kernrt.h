@@ -297,6 +297,25 @@ static inline void kernrt_clamped_swiglu_args_init(KernrtClampedSwigluArgs* fiel
 KernrtStatus kernrt_clamped_swiglu(const KernrtClampedSwigluArgs* args, void* stream);
 KernrtStatus kernrt_clamped_swiglu_scratch_size(const KernrtClampedSwigluArgs* args, int64_t* bytes);
 
+/* The weights of a layer of an AWQ checkpoint: (value - zero point) * scale, rounded once. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K, N / 8], int32 */
+  const DLTensor* qweight;
+  /* [..., groups, N], float16 or bfloat16 */
+  const DLTensor* scales;
+  /* [..., groups, N / 8], int32 */
+  const DLTensor* qzeros;
+  /* [..., K, N], of the dtype of scales; written */
+  const DLTensor* out;
+} KernrtDequantizeAwqArgs;
+void kernrt_dequantize_awq_defaults(void* fields, size_t struct_size);
+static inline void kernrt_dequantize_awq_args_init(KernrtDequantizeAwqArgs* fields) {
+  kernrt_dequantize_awq_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_dequantize_awq(const KernrtDequantizeAwqArgs* args, void* stream);
+KernrtStatus kernrt_dequantize_awq_scratch_size(const KernrtDequantizeAwqArgs* args, int64_t* bytes);
+
 /* Copies the logits that stay, and gives the others -inf. */
 typedef struct {
   size_t struct_size;
@@ -381,6 +400,78 @@ static inline void kernrt_gelu_and_mul_args_init(KernrtGeluAndMulArgs* fields) {
 KernrtStatus kernrt_gelu_and_mul(const KernrtGeluAndMulArgs* args, void* stream);
 KernrtStatus kernrt_gelu_and_mul_scratch_size(const KernrtGeluAndMulArgs* args, int64_t* bytes);
 
+/* out = alpha * a @ b + beta * c. Leading axes broadcast. */
+typedef struct {
+  size_t struct_size;
+  /* [..., M, K], float16, bfloat16 or float32; either of the last two axes is dense */
+  const DLTensor* a;
+  /* [..., K, N], of a's dtype; either of the last two axes is dense */
+  const DLTensor* b;
+  /* broadcasts to out; float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* c;
+  /* [..., M, N], float16, bfloat16 or float32, and may be c; written */
+  const DLTensor* out;
+  /* the factor of the product; default 1 */
+  double alpha;
+  /* the factor of c, which is not read if this is 0; default 0 */
+  double beta;
+  /* whether a is [..., K, M]; default false */
+  int64_t transpose_a;
+  /* whether b is [..., N, K]; default false */
+  int64_t transpose_b;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtGemmArgs;
+void kernrt_gemm_defaults(void* fields, size_t struct_size);
+static inline void kernrt_gemm_args_init(KernrtGemmArgs* fields) {
+  kernrt_gemm_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_gemm(const KernrtGemmArgs* args, void* stream);
+KernrtStatus kernrt_gemm_scratch_size(const KernrtGemmArgs* args, int64_t* bytes);
+
+/* linear, with a weight for each group of rows. Rows that are in no group give zeros. */
+typedef struct {
+  size_t struct_size;
+  /* [T, K], of any dtype that linear takes */
+  const DLTensor* x;
+  /* [W, N, K], or [W, N, K / 8] if packed, as in linear */
+  const DLTensor* weights;
+  /* [groups + 1], int32 or int64: where each group's rows begin */
+  const DLTensor* indptr;
+  /* [groups], int32 or int64: each group's weight, or -1 for none; without it, group g takes weight g; may be
+   * NULL */
+  const DLTensor* weight_indices;
+  /* [T, N], as in linear; written */
+  const DLTensor* out;
+  /* [W, N] or [N], float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* bias;
+  /* of an 8-bit x: real = stored * scale; default 1 */
+  double x_scale;
+  /* in place of the number: float32, with any strides. Its axes are those of x, with one element for the last
+   * or for each block of it. An axis of size 1 broadcasts, as do last axes that are left off; may be NULL */
+  const DLTensor* x_scales;
+  /* of an 8-bit weight; default 1 */
+  double weight_scale;
+  /* in place of the number: to the weight as x_scales is to x. A 4-bit weight needs it, in x's dtype; may be
+   * NULL */
+  const DLTensor* weight_scales;
+  /* of a 4-bit weight: int8, shaped as weight_scales may be; without it, 8; may be NULL */
+  const DLTensor* weight_zero;
+  /* the rows of the weight that share a scale: 128 for FP8, 1 for 4 bits; default 0 */
+  int64_t block_rows;
+  /* the elements of a row that share a scale: 128 for FP8, a multiple of 32 for 4 bits. Both are 0 without
+   * blocks; default 0 */
+  int64_t block_depth;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtGroupedLinearArgs;
+void kernrt_grouped_linear_defaults(void* fields, size_t struct_size);
+static inline void kernrt_grouped_linear_args_init(KernrtGroupedLinearArgs* fields) {
+  kernrt_grouped_linear_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_grouped_linear(const KernrtGroupedLinearArgs* args, void* stream);
+KernrtStatus kernrt_grouped_linear_scratch_size(const KernrtGroupedLinearArgs* args, int64_t* bytes);
+
 /* Finds each request's length: (pages - 1) * page_size + last_page_len, or 0 with no pages. Each array is
  * int32 or int64. */
 typedef struct {
@@ -421,6 +512,45 @@ static inline void kernrt_layernorm_args_init(KernrtLayernormArgs* fields) {
 }
 KernrtStatus kernrt_layernorm(const KernrtLayernormArgs* args, void* stream);
 KernrtStatus kernrt_layernorm_scratch_size(const KernrtLayernormArgs* args, int64_t* bytes);
+
+/* out = x @ weight.T + bias, after scales have dequantised both. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K]: float16, bfloat16, float32, float8_e4m3fn, float8_e5m2 or int8 */
+  const DLTensor* x;
+  /* [N, K], or [B, N, K] for x of [..., B, M, K]. It has x's dtype, or the other FP8 type. Beside a 16-bit x
+   * it may be int32, with K / 8 words of packed 4-bit values */
+  const DLTensor* weight;
+  /* [..., N], float16, bfloat16 or float32; or int32, the plain sums of int8; written */
+  const DLTensor* out;
+  /* [N] or [B, N], float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* bias;
+  /* of an 8-bit x: real = stored * scale; default 1 */
+  double x_scale;
+  /* in place of the number: float32, with any strides. Its axes are those of x, with one element for the last
+   * or for each block of it. An axis of size 1 broadcasts, as do last axes that are left off; may be NULL */
+  const DLTensor* x_scales;
+  /* of an 8-bit weight; default 1 */
+  double weight_scale;
+  /* in place of the number: to the weight as x_scales is to x. A 4-bit weight needs it, in x's dtype; may be
+   * NULL */
+  const DLTensor* weight_scales;
+  /* of a 4-bit weight: int8, shaped as weight_scales may be; without it, 8; may be NULL */
+  const DLTensor* weight_zero;
+  /* the rows of the weight that share a scale: 128 for FP8, 1 for 4 bits; default 0 */
+  int64_t block_rows;
+  /* the elements of a row that share a scale: 128 for FP8, a multiple of 32 for 4 bits. Both are 0 without
+   * blocks; default 0 */
+  int64_t block_depth;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtLinearArgs;
+void kernrt_linear_defaults(void* fields, size_t struct_size);
+static inline void kernrt_linear_args_init(KernrtLinearArgs* fields) {
+  kernrt_linear_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_linear(const KernrtLinearArgs* args, void* stream);
+KernrtStatus kernrt_linear_scratch_size(const KernrtLinearArgs* args, int64_t* bytes);
 
 /* Finds each new token's request, position and slot, or -1 for padding. Each array is int32 or int64. */
 typedef struct {
@@ -492,6 +622,21 @@ static inline void kernrt_merge_states_args_init(KernrtMergeStatesArgs* fields) 
 }
 KernrtStatus kernrt_merge_states(const KernrtMergeStatesArgs* args, void* stream);
 KernrtStatus kernrt_merge_states_scratch_size(const KernrtMergeStatesArgs* args, int64_t* bytes);
+
+/* Packs 4-bit weights eight to a word, in the layout that linear takes. */
+typedef struct {
+  size_t struct_size;
+  /* [..., N, K], uint8 from 0 to 15; K is a multiple of 32 */
+  const DLTensor* values;
+  /* [..., N, K / 8], int32; written */
+  const DLTensor* out;
+} KernrtPackInt4Args;
+void kernrt_pack_int4_defaults(void* fields, size_t struct_size);
+static inline void kernrt_pack_int4_args_init(KernrtPackInt4Args* fields) {
+  kernrt_pack_int4_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_pack_int4(const KernrtPackInt4Args* args, void* stream);
+KernrtStatus kernrt_pack_int4_scratch_size(const KernrtPackInt4Args* args, int64_t* bytes);
 
 /* Packs the last axis eight elements to a byte, with a 1 for each that is not 0, and pads with zeros. */
 typedef struct {
@@ -682,6 +827,56 @@ static inline void kernrt_renormalize_args_init(KernrtRenormalizeArgs* fields) {
 }
 KernrtStatus kernrt_renormalize(const KernrtRenormalizeArgs* args, void* stream);
 KernrtStatus kernrt_renormalize_scratch_size(const KernrtRenormalizeArgs* args, int64_t* bytes);
+
+/* Turns a layer of an AWQ checkpoint into what linear takes. A group is a multiple of 32 along K. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K, N / 8], int32 */
+  const DLTensor* qweight;
+  /* [..., groups, N], float16 or bfloat16 */
+  const DLTensor* scales;
+  /* [..., groups, N / 8], int32 */
+  const DLTensor* qzeros;
+  /* [..., N, K / 8], int32; written */
+  const DLTensor* weight;
+  /* [..., N, groups], of the dtype of scales; written */
+  const DLTensor* weight_scale;
+  /* [..., N, groups], int8; written */
+  const DLTensor* weight_zero;
+} KernrtRepackAwqArgs;
+void kernrt_repack_awq_defaults(void* fields, size_t struct_size);
+static inline void kernrt_repack_awq_args_init(KernrtRepackAwqArgs* fields) {
+  kernrt_repack_awq_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_repack_awq(const KernrtRepackAwqArgs* args, void* stream);
+KernrtStatus kernrt_repack_awq_scratch_size(const KernrtRepackAwqArgs* args, int64_t* bytes);
+
+/* Turns a layer of a GPTQ checkpoint into what linear takes. A group is a multiple of 32 along K. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K / 8, N], int32 */
+  const DLTensor* qweight;
+  /* [..., groups, N], float16 or bfloat16 */
+  const DLTensor* scales;
+  /* [..., groups, N / 8], int32 */
+  const DLTensor* qzeros;
+  /* [K], int32 or int64: packed column k is the checkpoint's order[k]; may be NULL */
+  const DLTensor* order;
+  /* [..., N, K / 8], int32; written */
+  const DLTensor* weight;
+  /* [..., N, groups], of the dtype of scales; written */
+  const DLTensor* weight_scale;
+  /* [..., N, groups], int8; written */
+  const DLTensor* weight_zero;
+  /* added to each stored zero point, modulo 16: 1, or 0 for gptq_v2; default 1 */
+  int64_t zero_offset;
+} KernrtRepackGptqArgs;
+void kernrt_repack_gptq_defaults(void* fields, size_t struct_size);
+static inline void kernrt_repack_gptq_args_init(KernrtRepackGptqArgs* fields) {
+  kernrt_repack_gptq_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_repack_gptq(const KernrtRepackGptqArgs* args, void* stream);
+KernrtStatus kernrt_repack_gptq_scratch_size(const KernrtRepackGptqArgs* args, int64_t* bytes);
 
 /* out = x / sqrt(mean(x^2) + eps) * (weight + weight_offset), along the last axis. */
 typedef struct {
