@@ -3,6 +3,7 @@
 from benchmarks.suites import (
     bits,
     decode,
+    gemm,
     host,
     mixes,
     options,
@@ -27,5 +28,8 @@ SUITES = {
     "quantize": quantize.SUITE,
     "sampling": sampling.SUITE,
     "speculation": speculation.SUITE,
+    "gemm": gemm.SUITE,
+    "gemm_sweep": gemm.SWEEP,
+    "gemm_portable": gemm.PORTABLE,
     "host": host.SUITE,
 }
