@@ -3,6 +3,23 @@
 
 namespace kernrt {
 
+__device__ __forceinline__ int rank_in_cluster() {
+#if __CUDA_ARCH__ >= 900
+  return static_cast<int>(__clusterRelativeBlockRank());
+#else
+  return 0;
+#endif
+}
+
+// In a grid along x.
+__device__ __forceinline__ unsigned cluster_index() {
+#if __CUDA_ARCH__ >= 900
+  return __clusterIdx().x;
+#else
+  return blockIdx.x;
+#endif
+}
+
 // A barrier for every thread of the cluster, once they have used what they read from each other.
 __device__ __forceinline__ void sync_cluster_after_reads() {
 #if __CUDA_ARCH__ >= 900

@@ -89,13 +89,21 @@ struct Ring {
   }
 };
 
-// In 16-bit elements. The first axis must be dense.
+// In elements. The first axis must be dense.
 struct MapAxis {
   int64_t size, stride, box;
 };
 
-// Makes a map whose boxes land swizzled by 128 bytes. False for sizes or strides that a map cannot hold.
-inline bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)[5]) {
+struct MapFormat {
+  int element_bytes = 2;           // or 1
+  int swizzle_bytes = 128;         // or 64
+  bool fetches_256_bytes = false;  // into L2, for each miss
+};
+
+// False for sizes or strides that a map cannot hold.
+template <int kAxes>
+bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)[kAxes],
+                const MapFormat& format = {}) {
   static const auto encode_tiled = [] {
     void* function = nullptr;
     check_cuda(
@@ -103,20 +111,24 @@ inline bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)
         "finding the driver's functions");
     return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(function);
   }();
-  cuuint64_t sizes[5], strides[5];
-  cuuint32_t box[5], steps[5];
-  for (int at = 0; at < 5; ++at) {
+  cuuint64_t sizes[kAxes], strides[kAxes];
+  cuuint32_t box[kAxes], steps[kAxes];
+  for (int at = 0; at < kAxes; ++at) {
     const MapAxis& axis = axes[at];
     if (axis.size < 1 || axis.size > INT32_MAX || (axis.size > 1 && axis.stride <= 0)) return false;
     sizes[at] = axis.size;
-    strides[at] = axis.size > 1 ? 2 * axis.stride : 128;
+    strides[at] = axis.size > 1 ? format.element_bytes * axis.stride : 128;
     box[at] = static_cast<cuuint32_t>(axis.box);
     steps[at] = 1;
   }
   return encode_tiled != nullptr &&
-         encode_tiled(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 5, const_cast<void*>(data), sizes, strides + 1,
-                      box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+         encode_tiled(
+             &map, format.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
+             kAxes, const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             format.swizzle_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             format.fetches_256_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+             CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
 // Starts the copy of one box of `bytes`, and holds the barrier open until it has landed.
@@ -127,6 +139,32 @@ __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, c
   cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
                                static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
                                target, at[0], at[1], at[2], at[3], at[4]);
+}
+
+// In a map of three axes.
+struct BoxPlace {
+  int32_t within_line, line, matrix;
+};
+
+// Starts the copy of one box, whose bytes the barrier must be told to expect. With `ctas`, a mask of ranks,
+// each of them gets it at that address and on that barrier.
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, BoxPlace at,
+                                         Barrier& barrier, uint16_t ctas, bool read_once) {
+  using Hint = cute::TMA::CacheHintSm90;
+  const auto hint = static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  auto* word = reinterpret_cast<uint64_t*>(&barrier);
+  void* shared = __cvta_shared_to_generic(target);
+  if (ctas == 0)
+    return cute::SM90_TMA_LOAD_3D::copy(&map, word, hint, shared, at.within_line, at.line, at.matrix);
+  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, word, ctas, hint, shared, at.within_line, at.line, at.matrix);
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxPlace at) {
+  cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.within_line, at.line, at.matrix);
+}
+
+__device__ __forceinline__ void store_box(const CUtensorMap& map, BoxPlace at, uint32_t source) {
+  cute::SM90_TMA_STORE_3D::copy(&map, __cvta_shared_to_generic(source), at.within_line, at.line, at.matrix);
 }
 
 // An operand in shared memory, made of swizzled blocks of 8 rows by 128 bytes.

@@ -68,8 +68,9 @@ __device__ __forceinline__ int warp_id() { return uniform(threadIdx.x / kWarpSiz
 struct LaunchShape {
   dim3 grid;
   dim3 block;
-  int shared_bytes = 0;  // dynamic; above 48 KB, the same at every launch of a kernel
-  dim3 cluster = 1;      // up to 8 CTAs; sm_90 and later
+  int shared_bytes = 0;                  // dynamic
+  dim3 cluster = 1;                      // up to 8 CTAs; sm_90 and later
+  int most_shared_bytes = shared_bytes;  // above 48 KB, the same at every launch of a kernel
 };
 
 // An empty grid launches nothing.
@@ -79,9 +80,10 @@ void launch(const LaunchShape& shape, const Stream& stream, const Args&... args)
 
   static std::atomic<uint64_t> prepared_gpus;
   const uint64_t gpu_bit = uint64_t{1} << stream.gpu.index;
-  if (shape.shared_bytes > 48 * 1024 && !(prepared_gpus.load() & gpu_bit)) {
-    check_cuda(cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.shared_bytes),
-               "preparing a kernel");
+  if (shape.most_shared_bytes > 48 * 1024 && !(prepared_gpus.load() & gpu_bit)) {
+    check_cuda(
+        cudaFuncSetAttribute(kKernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shape.most_shared_bytes),
+        "preparing a kernel");
     prepared_gpus |= gpu_bit;
   }
 

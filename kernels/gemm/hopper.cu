@@ -1,0 +1,54 @@
+// Describes the operands to Hopper's copy engine, anew for each call, and launches.
+#include "kernels/gemm/hopper.cuh"
+
+namespace kernrt::gemm {
+namespace {
+
+bool map_operand(CUtensorMap& map, const Operand& operand, int64_t matrices, int64_t rows, int64_t depth,
+                 int box_rows, int row_bytes) {
+  const int bytes = ceil_div(bits_of(operand.element), 8);
+  if (operand.element == Element::kInt4) depth /= 2;
+  const int box_depth = row_bytes / bytes;
+  const hopper::MapAxis matrix{operand.matrix_bytes ? matrices : 1, operand.matrix_bytes / bytes, 1};
+  const hopper::MapFormat format{
+      .element_bytes = bytes, .swizzle_bytes = row_bytes, .fetches_256_bytes = true};
+  if (operand.transposed) {
+    return hopper::encode_map(map, operand.data,
+                              {{rows, 1, box_rows}, {depth, operand.line_bytes / bytes, box_depth}, matrix},
+                              format);
+  }
+  return hopper::encode_map(map, operand.data,
+                            {{depth, 1, box_depth}, {rows, operand.line_bytes / bytes, box_rows}, matrix},
+                            format);
+}
+
+bool map_out(CUtensorMap& map, const Params& params) {
+  return hopper::encode_map(map, params.out.data,
+                            {{params.columns, 1, kBandColumns},
+                             {params.tokens, params.out.token_stride, kStoredTokens},
+                             {params.batches, params.out.batch_stride, 1}});
+}
+
+}  // namespace
+
+bool run_hopper(const Params& params, const HopperConfig& config, const Stream& stream) {
+  Arguments arguments{.params = params, .config = config};
+  TensorMaps& maps = arguments.maps;
+  const int32_t matrices = params.indptr ? params.matrices : params.batches;
+  if (!map_operand(maps.x, params.x, params.batches, params.tokens, params.depth, config.token_box,
+                   kLineBytes) ||
+      !map_operand(maps.weight, params.weight, matrices, params.columns, params.depth, config.weight_box,
+                   config.shape.weight_row_bytes()) ||
+      (config.staged_chunks && !map_out(maps.out, params))) {
+    return false;
+  }
+  switch (params.weight.element) {
+    case Element::kFloat16: launch_float16(arguments, stream); break;
+    case Element::kBFloat16: launch_bfloat16(arguments, stream); break;
+    case Element::kInt4: launch_int4(arguments, stream); break;
+    default: launch_8bit(arguments, stream);
+  }
+  return true;
+}
+
+}  // namespace kernrt::gemm

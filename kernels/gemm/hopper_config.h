@@ -1,0 +1,162 @@
+// How a product is laid over a Hopper GPU: the tiles, who takes which, and the shared memory.
+#pragma once
+
+#include "kernels/common/divisor.h"
+#include "kernels/gemm/segments.h"
+
+namespace kernrt::gemm {
+
+// What a step of the mainloop does beyond its products.
+enum class Method {
+  kPlain,        // 16-bit and int8: nothing
+  kPromoted,     // FP8: adds its sum to an fp32 total
+  kBlocked,      // the same, times the block's scales
+  kDequantised,  // dequantises the weights first
+};
+
+constexpr Method method_of(const Params& params) {
+  if (params.weight.element == Element::kInt4) return Method::kDequantised;
+  return params.blocked ? Method::kBlocked : is_fp8(params.x.element) ? Method::kPromoted : Method::kPlain;
+}
+
+KERNRT_HD constexpr bool has_step_scales(Method method) { return method >= Method::kBlocked; }
+
+// Named by their columns. Two narrow CTAs share an SM, so a launch can begin under the one before it.
+enum class TileClass { kNarrow64, kNarrow128, kWide128, kWide256 };
+inline constexpr int kTileClasses = 4;
+
+inline constexpr int kBandColumns = 64;  // of one WGMMA
+inline constexpr int kLineBytes = 128;   // of a swizzled row in shared memory
+inline constexpr int kMostSharedBytes = 227 * 1024;
+inline constexpr int kMaxStages = 16, kMaxCluster = 8;
+inline constexpr int kScaleSlots = 4;     // steps, or runs of int4, whose scales are loaded together
+inline constexpr int kChunkTokens = 64;   // of a band, that are staged for storing together
+inline constexpr int kStoredTokens = 16;  // by one tensor copy
+
+struct TileShape {
+  Method method;
+  int consumers, bands;  // warpgroups, and the bands of each
+  int max_width;         // in tokens: as many as the registers hold sums for
+  int ctas_per_sm;
+
+  KERNRT_HD constexpr int columns() const { return consumers * bands * kBandColumns; }
+  KERNRT_HD constexpr int weight_row_bytes() const {
+    return method == Method::kDequantised ? kLineBytes / 2 : kLineBytes;
+  }
+  KERNRT_HD constexpr int weight_bytes() const { return columns() * weight_row_bytes(); }
+  KERNRT_HD constexpr int token_lines() const { return method == Method::kDequantised ? 2 : 1; }
+
+  // A slot holds a word for each column of int4, or for each token of each block of columns. The padding
+  // keeps the writers off each other's banks.
+  KERNRT_HD constexpr int scale_blocks() const { return ceil_div(columns(), kBlock); }
+  KERNRT_HD constexpr int slot_words() const {
+    return 8 + (method == Method::kDequantised ? columns() : scale_blocks() * max_width);
+  }
+
+  // Barriers, tiles and scales.
+  KERNRT_HD constexpr int header_bytes() const {
+    const int scale_words = has_step_scales(method) ? 2 * kScaleSlots * slot_words() : 0;
+    return round_up(640 + 4 * (consumers * max_width + scale_words), 1024);
+  }
+
+  KERNRT_HD constexpr int dump_pitch() const { return columns() + 4; }
+};
+
+KERNRT_HD constexpr TileShape shape_of(TileClass tile, Method method) {
+  switch (tile) {
+    case TileClass::kNarrow64: return {method, 1, 1, 64, 2};
+    case TileClass::kNarrow128: return {method, 2, 1, has_step_scales(method) ? 32 : 64, 2};
+    case TileClass::kWide128: return {method, 2, 1, method == Method::kPlain ? 256 : 128, 1};
+    default: return {method, 2, 2, 128, 1};
+  }
+}
+
+// A pair of CTAs loads half of one operand each, and multicasts it.
+enum class Sharing { kNone, kTokens, kWeights };
+
+struct HopperConfig {
+  TileClass tile;
+  TileShape shape;
+  Sharing sharing;
+  int32_t width;  // the most tokens of a tile
+  int32_t split;  // CTAs, or pairs, of a cluster that each sum a part of the depth
+  int32_t steps;  // of the whole depth
+
+  // A unit is the tile, or the two, of one cluster. They are numbered in stripes of `stripe` units of tokens,
+  // across all columns, so that those in flight share their operands in L2.
+  int32_t column_units, units, stripe;
+  int32_t clusters;
+
+  int32_t stages;
+  int32_t token_box, weight_box;  // rows of one tensor copy
+  int32_t early_steps;            // whose weights are prefetched while the predecessor runs
+  bool streams_weights;           // they are read once
+
+  // Without staging the sums are dumped over the stages, so each cluster can take one unit only.
+  int32_t staged_chunks;
+
+  int32_t slots_per_step;  // 1, or one for each run of int4
+  Divisor group_size;
+
+  // These follow from the rest, but a kernel would work them out again in every step.
+  int32_t pair;  // 2 if CTAs share
+  int32_t stage_bytes, chunk_bytes, stages_offset;
+
+  KERNRT_HD int32_t cluster() const { return pair * split; }
+  KERNRT_HD int32_t unit_width() const { return sharing == Sharing::kWeights ? 2 * width : width; }
+  // The sums, then a scale for each token, and a scale and a bias for each column.
+  int32_t dump_bytes() const { return 4 * (width * shape.dump_pitch() + width + 2 * shape.columns()); }
+  int32_t shared_bytes() const {
+    return stages_offset + greater(stages * stage_bytes, staged_chunks ? 0 : dump_bytes());
+  }
+};
+
+// A CTA's place in its cluster.
+struct Role {
+  int32_t member;  // of its pair
+  int32_t part, first_step, steps;
+
+  KERNRT_HD Role(const HopperConfig& config, int32_t rank)
+      : member(rank & (config.pair - 1)),
+        part(rank >> (config.pair - 1)),
+        first_step(part * config.steps / config.split),
+        steps((part + 1) * config.steps / config.split - first_step) {}
+};
+
+// Its columns may lie wholly beyond the weights, and it may have no tokens, if the other of its pair has
+// work.
+struct Tile {
+  int32_t batch, first_token, tokens, first_column, matrix;
+};
+
+// A segment's tiles are equally wide, and no wider than they need be.
+KERNRT_HD Tile tile_in(const HopperConfig& config, const Segment& segment, int32_t token_units, int32_t unit,
+                       int32_t member) {
+  const int32_t stripe = lesser(config.stripe, token_units);
+  const int32_t first = unit / (stripe * config.column_units) * stripe,
+                within = unit - first * config.column_units;
+  const int32_t height = lesser(stripe, token_units - first);
+  int32_t row = first + within % height, rows = token_units, column = within / height;
+  if (config.sharing == Sharing::kTokens) column = 2 * column + member;
+  if (config.sharing == Sharing::kWeights) row = 2 * row + member, rows *= 2;
+  const int32_t width = lesser(config.width, round_up((segment.tokens - 1) / rows + 1, kStoredTokens));
+  const int32_t skipped = lesser(row * width, segment.tokens);
+  return {segment.batch, segment.first_token + skipped, lesser(width, segment.tokens - skipped),
+          column * config.shape.columns(), segment.matrix};
+}
+
+// The widths that a kernel has mainloops for: 8 and the multiples of 16, or those of 64 alone.
+KERNRT_HD constexpr int32_t fitting_width(int32_t tokens, bool coarse) {
+  return coarse ? round_up(greater(tokens, 1), 64) : tokens <= 8 ? 8 : round_up(tokens, 16);
+}
+
+// Transposed tokens come in boxes of 64. They and e5m2 are too rare to earn more code.
+KERNRT_HD constexpr bool is_coarse(Element x, Element weight, bool transposed_x) {
+  return transposed_x || x == Element::kE5M2 || weight == Element::kE5M2;
+}
+
+KERNRT_HD constexpr bool has_tile(TileClass tile, bool coarse) {
+  return !coarse || tile == TileClass::kNarrow64 || tile == TileClass::kWide128;
+}
+
+}  // namespace kernrt::gemm

@@ -1,0 +1,139 @@
+// What the Hopper kernel can run, and the configuration that follows from a choice of tile.
+#pragma once
+
+#include "kernels/gemm/hopper_config.h"
+
+namespace kernrt::gemm {
+
+inline bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
+
+inline bool can_be_mapped(const Operand& operand, int32_t rows, int32_t depth) {
+  const bool has_lines = operand.line_bytes > 0 || (operand.transposed ? depth : rows) == 1;
+  return is_aligned(operand.data) && has_lines && operand.matrix_bytes >= 0 &&
+         (operand.line_bytes | operand.matrix_bytes) % 16 == 0;
+}
+
+inline bool is_coarse(const Params& params) {
+  return is_coarse(params.x.element, params.weight.element, params.x.transposed);
+}
+
+inline bool suits_hopper(const Params& params) {
+  constexpr int64_t kMostUnits = INT32_MAX / kMaxCluster;
+  const Factors& scale = params.weight_scale;
+  if (params.blocked && (is_coarse(params) || (scale.row_stride != 0 && 1 << scale.row_shift != kBlock)))
+    return false;
+  return params.x.element != Element::kFloat32 && params.depth > 0 && params.matrices > 0 &&
+         max_token_tiles(params, 8) <= kMostUnits / ceil_div(params.columns, kBandColumns) &&
+         can_be_mapped(params.x, params.tokens, params.depth) &&
+         can_be_mapped(params.weight, params.columns, params.depth);
+}
+
+inline bool can_stage(const Params& params) {
+  const Result<void*>& out = params.out;
+  auto suits = [](int32_t size, int64_t stride) { return size == 1 || (stride > 0 && stride % 8 == 0); };
+  return is_16bit(out.element) && !params.c.data && is_aligned(out.data) && params.columns % 8 == 0 &&
+         suits(params.tokens, out.token_stride) && suits(params.batches, out.batch_stride);
+}
+
+inline int32_t count_steps(const Params& params) {
+  return ceil_div(params.depth, is_16bit(params.weight.element) ? kBlock / 2 : kBlock);
+}
+
+struct Choice {
+  TileClass tile;
+  int32_t width, split = 1;
+  Sharing sharing = Sharing::kNone;
+};
+
+// The nearest that the kernel can run.
+inline Choice made_possible(Choice choice, const Params& params) {
+  const Method method = method_of(params);
+  if (!has_tile(choice.tile, is_coarse(params)))
+    choice.tile = choice.tile == TileClass::kNarrow128 ? TileClass::kNarrow64 : TileClass::kWide128;
+  const TileShape shape = shape_of(choice.tile, method);
+  choice.width = lesser(fitting_width(choice.width, is_coarse(params)), shape.max_width);
+  // Lanes read int4 stages themselves, and would each have to release them in both CTAs.
+  if (method == Method::kDequantised) choice.sharing = Sharing::kNone;
+  const int pair = choice.sharing == Sharing::kNone ? 1 : 2;
+  choice.split = clamped(choice.split, 1, lesser(kMaxCluster / pair, count_steps(params)));
+  return choice;
+}
+
+// That run at once. A cluster's CTAs share one of the GPU's groups of 10 to 18 SMs, and how those are cut
+// differs from card to card. This holds for all, so that all give the same bits.
+inline int32_t resident_clusters(const Gpu& gpu, int ctas_per_sm, int cluster) {
+  const int unusable = cluster <= 2 ? 0 : cluster <= 4 ? 12 : 18;
+  return greater(1, (gpu.sm_count * ctas_per_sm - unusable) / cluster);
+}
+
+// All but the stages.
+inline HopperConfig divide_work(const Params& params, const Gpu& gpu, const Choice& choice) {
+  HopperConfig config{.tile = choice.tile,
+                      .shape = shape_of(choice.tile, method_of(params)),
+                      .sharing = choice.sharing,
+                      .width = choice.width,
+                      .split = choice.split,
+                      .steps = count_steps(params),
+                      .pair = choice.sharing == Sharing::kNone ? 1 : 2};
+  config.column_units =
+      ceil_div(params.columns, config.shape.columns() * (choice.sharing == Sharing::kTokens ? 2 : 1));
+  config.units = static_cast<int32_t>(max_token_tiles(params, config.unit_width()) * config.column_units);
+  config.staged_chunks = choice.split == 1 && can_stage(params);
+  config.clusters = config.units;
+  if (config.staged_chunks) {
+    const int32_t most = resident_clusters(gpu, config.shape.ctas_per_sm, config.cluster());
+    config.clusters =
+        params.indptr ? lesser(most, config.units) : ceil_div(config.units, ceil_div(config.units, most));
+    if (params.overrides.ctas > 0)
+      config.clusters = lesser(ceil_div(params.overrides.ctas, config.cluster()), config.units);
+  }
+  return config;
+}
+
+inline void fit_stages(HopperConfig& config) {
+  constexpr int kReservedBytes = 1024;  // for each CTA
+  const int room = (kMostSharedBytes + kReservedBytes) / config.shape.ctas_per_sm - kReservedBytes;
+  const TileShape& shape = config.shape;
+  config.stage_bytes = shape.weight_bytes() + shape.token_lines() * config.width * kLineBytes;
+  config.chunk_bytes = clamped(config.width, kStoredTokens, kChunkTokens) * kLineBytes;
+  config.stages_offset = shape.header_bytes() + shape.consumers * config.staged_chunks * config.chunk_bytes;
+  config.stages = lesser(kMaxStages, (room - config.stages_offset) / config.stage_bytes);
+}
+
+inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice& choice) {
+  HopperConfig config = divide_work(params, gpu, choice);
+  const TileShape& shape = config.shape;
+  config.stripe = greater(1, 2048 / config.unit_width());
+
+  const int32_t half_width = config.width < 16 ? config.width : config.width / 2;
+  config.token_box = choice.sharing == Sharing::kTokens ? half_width : config.width;
+  // A group's last tile should not load many of the next group's tokens.
+  if (params.indptr && config.width % 16 == 0)
+    config.token_box = lesser(config.token_box, config.width % 32 == 0 && config.width > 64 ? 32 : 16);
+  config.weight_box = shape.columns() / (choice.sharing == Sharing::kWeights ? 2 : 1);
+  if (params.x.transposed) config.token_box = 64;
+  if (params.weight.transposed) config.weight_box = 64;
+
+  const int32_t rows_of_a_matrix = params.indptr ? params.tokens / greater(params.groups, 1) : params.tokens;
+  const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
+  config.streams_weights = rows_of_a_matrix <= config.unit_width() && !shares_matrix;
+  constexpr int64_t kEarlyBytes = 8 << 20;
+  config.early_steps = static_cast<int32_t>(
+      ceil_div(kEarlyBytes, int64_t{config.clusters} * config.cluster() * shape.weight_bytes()));
+
+  // Staging takes the room that whole stages leave.
+  fit_stages(config);
+  const int chunks = shape.bands * ceil_div(config.width, kChunkTokens);
+  for (HopperConfig larger = config; config.staged_chunks && config.staged_chunks < chunks; config = larger) {
+    larger.staged_chunks *= 2;
+    fit_stages(larger);
+    if (larger.stages < lesser(config.stages, 5)) break;
+  }
+
+  const bool steps_share_groups = params.group_size % kBlock == 0 || params.group_size >= params.depth;
+  config.slots_per_step = steps_share_groups ? 1 : kBlock / kInt4Run;
+  config.group_size = Divisor(greater(params.group_size, 1));
+  return config;
+}
+
+}  // namespace kernrt::gemm

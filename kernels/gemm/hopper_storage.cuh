@@ -1,0 +1,123 @@
+// What the roles of a Hopper CTA share: the kernel's types, its arguments and its shared memory.
+#pragma once
+
+#include "kernels/common/async_copy.cuh"
+#include "kernels/common/hopper.cuh"
+#include "kernels/gemm/hopper_config.h"
+
+namespace kernrt::gemm {
+
+using hopper::kWarpgroupSize;
+
+inline constexpr int kScaleWarps = 3;
+
+// Everything that the mainloop's instructions depend on.
+struct Kind {
+  Element x, weight;
+  Method method;
+  bool transposed_x = false, transposed_weight = false;
+
+  KERNRT_HD constexpr bool coarse() const { return is_coarse(x, weight, transposed_x); }
+  bool operator==(const Kind&) const = default;
+};
+
+// Each is (line, row, matrix). One that broadcasts has a single matrix.
+struct TensorMaps {
+  CUtensorMap x, weight, out;
+};
+
+struct Arguments {
+  TensorMaps maps;
+  Params params;
+  HopperConfig config;
+};
+
+// One side's place in the ring of stages, whose number is known only at run time.
+struct StageTurn {
+  uint32_t stage = 0, parity = 0;
+
+  __device__ void advance(uint32_t stages) {
+    if (++stage == stages) stage = 0, parity ^= 1;
+  }
+};
+
+// In place of a tile's tokens.
+inline constexpr int32_t kNoMoreTiles = -1;
+
+template <Kind kKernelKind, TileClass kTile>
+struct Storage {
+  static constexpr Kind kKind = kKernelKind;
+  static constexpr Method kMethod = kKind.method;
+  static constexpr TileShape kShape = shape_of(kTile, kMethod);
+  static constexpr int kConsumers = kShape.consumers, kBands = kShape.bands, kColumns = kShape.columns();
+  static constexpr int kMaxWidth = kShape.max_width, kCtasPerSm = kShape.ctas_per_sm;
+  static constexpr int kWeightRowBytes = kShape.weight_row_bytes(), kWeightBytes = kShape.weight_bytes();
+  static constexpr int kTokenLines = kShape.token_lines(), kScaleBlocks = kShape.scale_blocks();
+  static constexpr int kSlotWords = kShape.slot_words(), kDumpPitch = kShape.dump_pitch();
+  static constexpr int kHeaderBytes = kShape.header_bytes();
+  static constexpr bool kHasStepScales = has_step_scales(kMethod);
+
+  static constexpr int kConsumerWarps = 4 * kConsumers;
+  // Two consumers need the producers' registers, and only a whole warpgroup can give those up.
+  static constexpr bool kTradesRegisters = kConsumers == 2;
+  static constexpr int kProducerRegisters = kCtasPerSm == 1 ? 40 : kHasStepScales ? 48 : 32;
+  static constexpr int kConsumerRegisters = ((kCtasPerSm == 1 ? 504 : 240) - kProducerRegisters) / 2;
+  static constexpr int kProducerWarps = kHasStepScales || kTradesRegisters ? 1 + kScaleWarps : 1;
+  static constexpr int kThreads = (kConsumerWarps + kProducerWarps) * kWarpSize;
+
+  static constexpr int kTileSlots = 4;
+  using TileTurn = hopper::Turn<kTileSlots>;
+  using ScaleTurn = hopper::Turn<2>;
+  using Sum = std::conditional_t<kKind.x == Element::kInt8, uint32_t, float>;
+  using Sums = Sum[kBands][kMaxWidth / 8][4];
+
+  hopper::Barrier filled[kMaxStages], drained[kMaxStages];
+  hopper::Ring<kTileSlots> tile_ring;
+  hopper::Ring<2> scale_ring;
+  Tile tiles[kTileSlots];
+  alignas(16) float token_scales[kConsumers][kMaxWidth];
+  alignas(16) uint32_t step_scales[2][kScaleSlots][kHasStepScales ? kSlotWords : 1];
+
+  // One warp calls it.
+  __device__ void init(const HopperConfig& config) {
+    static_assert(sizeof(Storage) <= kHeaderBytes);
+    if (lane_id() < kMaxStages) {
+      filled[lane_id()].init(1);
+      drained[lane_id()].init(kConsumerWarps * (kMethod == Method::kDequantised ? kWarpSize : config.pair));
+    } else if (lane_id() == kMaxStages) {
+      tile_ring.init(1, kConsumerWarps + (kHasStepScales ? kScaleWarps : 0));
+      if (kHasStepScales) scale_ring.init(kScaleWarps * kWarpSize, kConsumerWarps);
+    }
+    cutlass::arch::fence_barrier_init();
+    hopper::fence_for_wgmma();
+  }
+
+  __device__ uint32_t stages_address(const HopperConfig& config) const {
+    return shared_address(this) + config.stages_offset;
+  }
+
+  // Calls `body(tile)` for each tile that the loader announces. Whole warps call it.
+  template <class Body>
+  __device__ __forceinline__ void for_each_tile(Body body) {
+    for (TileTurn turn;; turn = turn.next()) {
+      tile_ring.wait_filled(turn);
+      const Tile& tile = tiles[turn.stage()];
+      if (uniform(tile.tokens) == kNoMoreTiles) return;
+      body(tile);
+      tile_ring.mark_drained_by_lanes(turn);
+    }
+  }
+};
+
+// Within 16 values, the order in which a lane finds its own side by side.
+KERNRT_HD constexpr int token_slot_index(int token) {
+  return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
+}
+KERNRT_HD constexpr int column_slot_index(int column) {
+  return (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
+}
+
+template <Element kElement>
+using Float16 = std::conditional_t<kElement == Element::kFloat16, Half, BFloat16>;
+
+}  // namespace kernrt::gemm
