@@ -12,6 +12,7 @@
 #include "kernels/attention/tiles.cuh"
 
 namespace kernrt::attention {
+
 namespace {
 
 template <class Head>
@@ -22,6 +23,7 @@ struct Storage {
   static constexpr int kWarps = kLongRows / kWarpRows;
   static constexpr int kWarpKeys = kKeys / kWarps;  // that each warp copies
 
+  static constexpr bool kWeighsLast = Head::kDim != 128;  // which has no registers for it
   static constexpr bool kQueriesInRegisters = kTiles == 1;
   static constexpr int kQBytes = kLongRows * Head::KeyTile::kRowBytes,
                        kKBytes = kKeys * Head::KeyTile::kRowBytes;
@@ -32,6 +34,7 @@ struct Storage {
   // Here, to spare the mainloop their registers.
   WorkItem item;
   KeyFinder<Head::kGeneral> finder;
+  KeyRange unmasked[kWarps];
   int32_t segments_done;
 };
 
@@ -76,7 +79,8 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
 
   const bool has_rows = first_row < tile_rows(item, params.group.value(), kLongRows);
   const int seen_end = end_of_seen_keys<Head::kGeneral, S::kWarpRows>(params, item, first_row);
-  const KeyRange unmasked = keys_seen_by_all<Head::kGeneral, S::kWarpRows>(params, item, first_row);
+  const KeyRange seen_by_all = keys_seen_by_all<Head::kGeneral, S::kWarpRows>(params, item, first_row);
+  if (lane_id_afresh() == 0) storage.unmasked[warp] = seen_by_all;
   const int warp_end = uniform(has_rows ? seen_end : 0);
   OnlineSoftmax<Head::kDimV> rows[S::kTiles];
   for (int key = uniform(item.key_begin), stage = 0; key < item.key_end; key += S::kKeys, stage ^= 1) {
@@ -89,7 +93,10 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
     if (Head::kGeneral && params.shape.rotates)
       rotate_keys<Head, S::kWarpKeys>(params, item, k_tile, first_key, key + first_key);
     __syncthreads();
-    if (key + S::kKeys < item.key_end) gather_block(key + S::kKeys, stage ^ 1);
+    // Two warps of a CTA that share a scheduler do this at different times, so that one's products go on.
+    const bool has_next = key + S::kKeys < item.key_end,
+               gathers_late = S::kWarps > 4 && warp >= 4 && key < warp_end;
+    if (has_next && !gathers_late) gather_block(key + S::kKeys, stage ^ 1);
     if (key >= warp_end) continue;
 
     Fragment<S::kKeys> scores[S::kTiles];
@@ -103,13 +110,23 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
       }
     });
 
-    uint32_t weights[S::kTiles][S::kKeys / 16][4];
+    if (has_next && gathers_late) gather_block(key + S::kKeys, stage ^ 1);
+    float offsets[S::kTiles][2];
 #pragma unroll
     for (int tile = 0; tile < S::kTiles; ++tile) {
       if (Head::kGeneral && params.adjusts_scores)
         adjust_scores(params, item, first_row + 16 * tile, key, scores[tile]);
-      mask_scores<Head::kGeneral>(params, item, first_row + 16 * tile, unmasked, key, scores[tile]);
-      if (rows[tile].weigh(scores[tile], params.scale_log2)) rows[tile].rescale();
+      mask_scores<Head::kGeneral>(params, item, first_row + 16 * tile, storage.unmasked[warp], key,
+                                  scores[tile]);
+      const bool moved = rows[tile].move_peaks(scores[tile], params.scale_log2, offsets[tile]);
+      if (!S::kWeighsLast) rows[tile].exponentiate(scores[tile], params.scale_log2, offsets[tile]);
+      if (moved) rows[tile].rescale();
+    }
+    // After all the branches, so that these fill the gaps between products.
+    uint32_t weights[S::kTiles][S::kKeys / 16][4];
+#pragma unroll
+    for (int tile = 0; tile < S::kTiles; ++tile) {
+      if (S::kWeighsLast) rows[tile].exponentiate(scores[tile], params.scale_log2, offsets[tile]);
       pack_weights<T>(weights[tile], scores[tile]);
     }
     multiply_values<Head>(rows, weights, k_tile + S::kKBytes);

@@ -84,7 +84,16 @@ struct OnlineSoftmax {
   // due. No row's bits depend on another's, and a block that a row does not see leaves it unchanged.
   template <int kKeys>
   __device__ __forceinline__ bool weigh(Fragment<kKeys>& scores, float scale_log2) {
-    float highest[2], offset[2];
+    float offset[2];
+    const bool moves = move_peaks(scores, scale_log2, offset);
+    exponentiate(scores, scale_log2, offset);
+    return moves;
+  }
+
+  // The two halves of weigh. The second has no branch, so it can share its time with a product.
+  template <int kKeys>
+  __device__ __forceinline__ bool move_peaks(Fragment<kKeys>& scores, float scale_log2, float (&offset)[2]) {
+    float highest[2];
     find_highest(scores, highest);
     auto outruns = [&](float score, int half) { return (score - peak[half]) * scale_log2 > kMaxLag; };
     bool moves = false;
@@ -110,12 +119,17 @@ struct OnlineSoftmax {
 #pragma unroll
       for (int at = 0; at < kKeys / 2; ++at) scores[at] = __fsub_rn(scores[at], subtracted[half_of(at)]);
     }
+    return moves;
+  }
+
+  template <int kKeys>
+  __device__ __forceinline__ void exponentiate(Fragment<kKeys>& scores, float scale_log2,
+                                               const float (&offset)[2]) {
 #pragma unroll
     for (int at = 0; at < kKeys / 2; ++at) {
       scores[at] = approximate_exp2(fmaf(scores[at], scale_log2, -offset[half_of(at)]));
       mass[half_of(at)] += scores[at];
     }
-    return moves;
   }
 
   // The same as weigh, but it looks for no maximum: a weight that is too great shows in the sum. If it

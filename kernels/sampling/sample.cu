@@ -52,19 +52,14 @@ __global__ void __launch_bounds__(kRowCtaThreads) draw_plainly(const __grid_cons
 
 constexpr int kTestedAtOnce = 4;
 
-// The units ahead of each of some proposals, in the slices from `first_turn` up to `end`. The proposals rise,
-// and one that is absent is kProposals.
+// Adds this thread's part of the units ahead of each of some proposals, in the slices from `first_turn` up to
+// `end`. The proposals rise, and one that is absent is kProposals.
 __device__ __forceinline__ void weigh_ahead(const Row& row, const int (&tested)[kTestedAtOnce], float scale,
                                             int first_turn, int end, uint32_t (&ahead)[kTestedAtOnce]) {
   const TeamStorage& storage = Team::storage();
   const Ranking& ranking = row.distribution.ranking;
   const Weigher& weigher = row.distribution.weigher;
   const Team team(true);
-#pragma unroll
-  for (int at = 0; at < kTestedAtOnce; ++at)
-    ahead[at] = blockIdx.x + threadIdx.x + first_turn == 0
-                    ? units(storage.tie_masses[tested[at] % kProposals], scale)
-                    : 0;
   team.for_each_slice(
       row, ranking.value_of(storage.proposals[tested[0]]),
       [&](int slice, const float (&block)[kBlockTokens], auto) {
@@ -96,32 +91,40 @@ __device__ __forceinline__ void weigh_ahead(const Row& row, const int (&tested)[
         for (int at = 0; at < kTestedAtOnce; ++at) ahead[at] += units(masses[at], scale);
       },
       first_turn, end);
-  team.add_up(ahead);
 }
 
 // The first of them that has less than `target` ahead of it, or 0.
 //
 // Where the batch leaves a row one CTA, memory is the bound. So the pass stops once the first proposal would
-// stay even if all the slices that remain were ahead of it, which is usually after a quarter of them.
+// stay even if all the slices that remain were ahead of it, which is usually after a third of them.
+template <bool kStopsEarly>
 __device__ __forceinline__ Rank test_proposals(const Row& row, const int (&tested)[kTestedAtOnce],
                                                float scale, uint32_t target) {
   const Rank* proposals = Team::storage().proposals;
-  const int slices = row.shape.slices(), warps = Team(true).warps();
-  const int turns_at_once = gridDim.x > 1 ? ceil_div(slices, warps) : greater(2, slices / (4 * kFilterWarps));
-  uint32_t ahead[kTestedAtOnce] = {};
-#pragma unroll 1
-  for (int turn = 0;; turn += turns_at_once) {
-    const int end = (turn + turns_at_once) * warps;
-    uint32_t added[kTestedAtOnce];
-    weigh_ahead(row, tested, scale, turn, end, added);
+
+  uint32_t ahead[kTestedAtOnce];
 #pragma unroll
-    for (int at = 0; at < kTestedAtOnce; ++at) ahead[at] += added[at];
-    if (end >= slices) break;
+  for (int at = 0; at < kTestedAtOnce; ++at)
+    ahead[at] =
+        blockIdx.x + threadIdx.x == 0 ? units(Team::storage().tie_masses[tested[at] % kProposals], scale) : 0;
+  if constexpr (kStopsEarly) {
+    const int slices = row.shape.slices(), stride = greater(2, slices / (3 * kFilterWarps) + 1);
     // Far above any rounding, so that the whole pass would agree.
     const uint32_t margin = (1 << 20) + slices * kSliceBlocks;
-    const float rest = row.mass_from(end, row.distribution.ranking.value_of(proposals[tested[0]]));
-    if (ahead[0] + units(rest, scale) + margin < target) return proposals[tested[0]];
+#pragma unroll 1
+    for (int turn = 0; turn * kFilterWarps < slices; turn += stride) {
+      const float rest =
+          row.mass_from(turn * kFilterWarps, row.distribution.ranking.value_of(proposals[tested[0]]));
+      // At the start, `rest` includes the ties.
+      uint32_t so_far[] = {turn > 0 ? ahead[0] : 0};
+      if (turn > 0) Team(false).add_up(so_far);
+      if (so_far[0] + units(rest, scale) + margin < target) return proposals[tested[0]];
+      weigh_ahead(row, tested, scale, turn, (turn + stride) * kFilterWarps, ahead);
+    }
+  } else {
+    weigh_ahead(row, tested, scale, 0, INT32_MAX, ahead);
   }
+  Team(true).add_up(ahead);
 #pragma unroll
   for (int at = 0; at < kTestedAtOnce; ++at) {
     if (tested[at] < kProposals && ahead[at] < target) return proposals[tested[at]];
@@ -142,6 +145,7 @@ __device__ __forceinline__ void prefetch_heavy_slices(const Row& row) {
 }
 
 // The first proposal that stays, or 0. Then `floor` has risen above them all.
+template <bool kStopsEarly>
 __device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shares, Rank& floor) {
   static_assert(kProposals == kFilterWarps);
   TeamStorage& storage = Team::storage();
@@ -183,11 +187,12 @@ __device__ __forceinline__ Rank try_proposals(const Row& row, const Shares& shar
       proposal = __ffs(contenders | 1u << kProposals) - 1;
       contenders &= contenders - 1;
     }
-    if (const Rank kept = test_proposals(row, tested, scale, target)) return kept;
+    if (const Rank kept = test_proposals<kStopsEarly>(row, tested, scale, target)) return kept;
   }
   return 0;
 }
 
+template <bool kStopsEarly>
 __global__ void __launch_bounds__(kFilterThreads, 1)
     draw_with_filters(const __grid_constant__ SampleParams params) {
   if (this_row() >= params.input.shape.rows) return wait_for_predecessor();
@@ -200,7 +205,8 @@ __global__ void __launch_bounds__(kFilterThreads, 1)
   auto draw = [&](const Row& row) __attribute__((always_inline)) {
     const Distribution& distribution = row.distribution;
     if (distribution.is_certain()) return row.first_token();
-    Rank floor = 0, drawn = distribution.options.top_k > 0 ? 0 : try_proposals(row, shares, floor);
+    Rank floor = 0,
+         drawn = distribution.options.top_k > 0 ? 0 : try_proposals<kStopsEarly>(row, shares, floor);
     if (drawn == 0) {
       with_selector(row, tops, floor, [&](auto& selector, Rank least) __attribute__((always_inline)) {
         drawn =
@@ -219,9 +225,12 @@ void run_cuda(const SampleParams& params, const Stream& stream) {
   if (input.shape.rows == 0) return;
   const bool filters = input.block_tops != nullptr, draws_first = !filters && !input.summarises_sources;
   launch_summarise(input, stream, draws_first ? &params.seeds : nullptr);
-  if (filters)
-    return launch<draw_with_filters>(team_shape(input.shape.rows, cluster_to_draw(input, stream.gpu)), stream,
-                                     params);
+  if (filters) {
+    const int cluster = cluster_to_draw(input, stream.gpu);
+    const LaunchShape team = team_shape(input.shape.rows, cluster);
+    return cluster == 1 ? launch<draw_with_filters<true>>(team, stream, params)
+                        : launch<draw_with_filters<false>>(team, stream, params);
+  }
   const LaunchShape shape = launch_shape(stack_rows(input.shape.rows, kWarpSize, 1, stream.gpu));
   draws_first ? launch<draw_plainly<true>>(shape, stream, params)
               : launch<draw_plainly<false>>(shape, stream, params);
