@@ -4,6 +4,21 @@
 namespace kernrt::sampling {
 namespace {
 
+// Enough to keep memory busy while the predecessor ends. L2 stays coherent with what that writes later.
+__device__ __forceinline__ void prefetch_first_rows(const Input& input, uint32_t row, int32_t slice,
+                                                    const char* data) {
+  constexpr int64_t kEarlyBytes = 4 << 20;
+  const int element_bytes = size_of(input.shape.dtype);
+  const int64_t row_bytes = int64_t{input.shape.vocabulary} * element_bytes;
+  if (row >= input.summarised_rows() || row * row_bytes >= kEarlyBytes) return;
+  if (input.indices.rows && !input.summarises_sources) return;
+  const int64_t end = lesser(int64_t{slice + 1} * kSliceTokens * element_bytes, row_bytes);
+  for (int64_t at = int64_t{slice} * kSliceTokens * element_bytes + lane_id() * kPrefetchBytes; at < end;
+       at += kWarpSize * kPrefetchBytes) {
+    prefetch(data + at);
+  }
+}
+
 template <bool kDraws>
 __global__ void __launch_bounds__(kRowCtaThreads, 4)
     summarise(const __grid_constant__ Input input, const __grid_constant__ Seeds seeds) {
@@ -11,6 +26,7 @@ __global__ void __launch_bounds__(kRowCtaThreads, 4)
   const auto slice = static_cast<int32_t>(this_item() / kWarpSize);
   const char* data = input.values.at<const char>(row);
   Weigher weigher(input.shape.of_probs, input.temperature.scalar);
+  if constexpr (kLaunchesEarly) prefetch_first_rows(input, row, slice, data);
   wait_for_predecessor();
   if (row >= input.summarised_rows() || slice >= input.shape.slices()) return;
   const int32_t source = input.summarises_sources ? row : input.source_of(row);
