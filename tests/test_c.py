@@ -60,3 +60,8 @@ def test_errors_in_plain_c(tmp_path):
 @on_each_device
 def test_hand_built_tensors_through_the_cpp_header(tmp_path, device):
     native_programs.run(build("tests/native/cpp_interface.cc", tmp_path, device), KERNRT_CHECK="0")
+
+
+@on_each_device
+def test_matrix_products_in_plain_c(tmp_path, device):
+    native_programs.run(build("tests/native/c_products.c", tmp_path, device))
