@@ -31,7 +31,8 @@ inline bool suits_hopper(const Params& params) {
 inline bool can_stage(const Params& params) {
   const Result<void*>& out = params.out;
   auto suits = [](int32_t size, int64_t stride) { return size == 1 || (stride > 0 && stride % 8 == 0); };
-  return is_16bit(out.element) && !params.c.data && is_aligned(out.data) && params.columns % 8 == 0 &&
+  const bool has_code = is_16bit(params.x.element) ? out.element == params.x.element : is_16bit(out.element);
+  return has_code && !params.c.data && is_aligned(out.data) && params.columns % 8 == 0 &&
          suits(params.tokens, out.token_stride) && suits(params.batches, out.batch_stride);
 }
 
@@ -130,8 +131,12 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
     if (larger.stages < lesser(config.stages, 5)) break;
   }
 
-  const bool steps_share_groups = params.group_size % kBlock == 0 || params.group_size >= params.depth;
-  config.slots_per_step = steps_share_groups ? 1 : kBlock / kInt4Run;
+  // Runs beyond the depth need a scale of 0, or they could overflow.
+  const bool has_whole_steps = params.depth % kBlock == 0;
+  config.slots_per_step =
+      has_whole_steps && (params.group_size % kBlock == 0 || params.group_size >= params.depth)
+          ? 1
+          : kBlock / kInt4Run;
   config.group_size = Divisor(greater(params.group_size, 1));
   return config;
 }
