@@ -10,6 +10,7 @@ import time
 from serving.checkpoint import Checkpoint
 from serving.engine import Engine
 from serving.frameworks import FRAMEWORK_NAMES, open_framework
+from serving.linear import QUANTIZATIONS
 from serving.model import Sampling
 from serving.scheduler import PAGE_SIZE, Scheduler, fit_limits, make_requests
 
@@ -52,8 +53,9 @@ def make_parser() -> argparse.ArgumentParser:
     add(
         "--dtype",
         choices=["float32", "bfloat16", "float16"],
-        help="(default: float32 on the CPU; on a GPU bfloat16, or float16 for CuPy)",
+        help="(default: bfloat16 on a GPU or with int4 weights, and otherwise float32)",
     )
+    add("--quantize", choices=QUANTIZATIONS, help="the layers' weights, and with 8 bits their inputs too")
     add("--max-batch", type=positive, default=32, help="the most requests in a step (default: %(default)s)")
     add("--token-budget", type=positive, default=512, help="the most tokens in a step (default: %(default)s)")
     add(
@@ -68,15 +70,16 @@ def main() -> None:
     prompts = options.prompt or DEFAULT_PROMPTS
     if options.temperature is None:
         options.temperature = 1.0 if options.top_k > 0 or options.top_p < 1 else 0.0
+    if options.dtype is None and options.quantize == "int4":
+        options.dtype = "bfloat16"
     try:
         framework = open_framework(options.framework, options.device, options.dtype)
         checkpoint = Checkpoint(options.model)
         prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
         requests = make_requests(prompt_ids, options.max_new_tokens, checkpoint.config.context, options.seed)
         limits = fit_limits(requests, options.max_batch, options.token_budget, options.cache_pages)
-        engine = Engine(
-            framework, checkpoint, limits, Sampling(options.temperature, options.top_k, options.top_p)
-        )
+        sampling = Sampling(options.temperature, options.top_k, options.top_p)
+        engine = Engine(framework, checkpoint, limits, sampling, options.quantize)
         engine.warm_up()
         start = time.perf_counter()
         engine.serve(Scheduler(requests, limits, checkpoint.eos_ids))
@@ -88,10 +91,10 @@ def main() -> None:
         print(f">>> {prompt}\n{checkpoint.decode_completion(request.prompt, request.completion)}\n")
     new_tokens = sum(len(request.completion) for request in requests)
     prompt_tokens = sum(map(len, prompt_ids))
+    setup = filter(None, [options.framework, framework.device, framework.dtype, options.quantize])
     print(
         f"{new_tokens / seconds:.1f} tokens/s: {new_tokens} new tokens and {prompt_tokens} of prompt "
-        f"in {seconds:.3f} s, loading, compiling and warm-up excluded "
-        f"({options.framework}, {framework.device}, {framework.dtype})"
+        f"in {seconds:.3f} s, loading, compiling and warm-up excluded ({', '.join(setup)})"
     )
 
 

@@ -1,6 +1,7 @@
 """examples/generate.py against `transformers`. KERNRT_TEST_MODEL names a folder to use in SmolLM2's place."""
 
 import json
+import math
 import os
 import re
 import shutil
@@ -13,11 +14,12 @@ import numpy as np
 import pytest
 
 import generate
-from backends import BACKENDS, on
+from backends import BACKENDS, normal, on
 from serving.batch import pack
 from serving.checkpoint import Checkpoint
 from serving.engine import Engine
 from serving.frameworks import open_framework
+from serving.linear import QUANTIZATIONS, load_linear
 from serving.model import Sampling
 from serving.scheduler import Scheduler, fit_limits, make_requests
 
@@ -53,7 +55,9 @@ LLAMA3_SCALING = {
 class Job:
     """An engine and its requests, with limits so small that prompts are chunked and pages reused."""
 
-    def __init__(self, backend, model, prompts, dtype=None, seed=0, token_budget=24, **sampling):
+    def __init__(
+        self, backend, model, prompts, dtype=None, seed=0, token_budget=24, quantize=None, **sampling
+    ):
         checkpoint = Checkpoint(str(model))
         prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
         self.requests = make_requests(prompt_ids, NEW_TOKENS, checkpoint.config.context, seed)
@@ -61,7 +65,7 @@ class Job:
         framework = open_framework(backend.framework, device_of(backend), dtype)
         self.backend = backend
         self.scheduler = Scheduler(self.requests, limits, checkpoint.eos_ids)
-        self.engine = Engine(framework, checkpoint, limits, Sampling(**sampling))
+        self.engine = Engine(framework, checkpoint, limits, Sampling(**sampling), quantize)
 
     def completions(self):
         self.engine.warm_up()
@@ -150,6 +154,12 @@ def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("tiny"))
 
 
+@pytest.fixture(scope="module")
+def quantizable_model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("quantizable")
+    return save_tiny_model(folder, intermediate_size=96, attention_bias=True, mlp_bias=True)
+
+
 @pytest.fixture
 def tiny_copy(tiny_model, tmp_path):
     return shutil.copytree(tiny_model, tmp_path / "model")
@@ -228,7 +238,7 @@ def test_the_command_prints_completions_and_speed(backend, run_main):
         *["--device", "cpu"] * (not backend.on_gpu),
     )
     assert re.search(r">>> One, two,\n.*\S.*\n\n>>> Hello\n.*\S", output, re.DOTALL)
-    dtype = "float32" if not backend.on_gpu else "float16" if backend.framework == "cupy" else "bfloat16"
+    dtype = "bfloat16" if backend.on_gpu else "float32"
     assert re.search(
         rf"[\d.]+ tokens/s: 6 new tokens .*\({backend.framework}, {device_of(backend)}, {dtype}\)", output
     )
@@ -318,6 +328,42 @@ def test_biases_and_scaled_rope_work_in_16_bits_on_every_backend(backend, tmp_pa
     assert abs(ours - exact).max() <= 2 * abs(reference_logits(model, prompts, "float16") - exact).max()
 
 
+# The root mean square of the relative error that rounding both operands adds to a product of normal values. A
+# uniform error has 1 / sqrt(12) of its step. e4m3 has steps of 1/16 to 1/8 of a value, int8 has 254 for about
+# 5.4 standard deviations, and int4, which rounds only the weights, has 15 for about 5.2.
+QUANTIZATION_NOISE = {"fp8": 0.039, "int8": 0.009, "int4": 0.1}
+
+
+@pytest.mark.parametrize("quantize", QUANTIZATIONS)
+def test_a_quantised_projection_has_the_noise_of_its_format(backend, rng, quantize):
+    x, weight, bias = (normal(rng, shape, "float16") for shape in [(50, 128), (200, 128), (200,)])
+    weight[7] = 0
+    framework = open_framework(backend.framework, device_of(backend), "float16")
+    result = backend.float64(load_linear(framework, weight, bias, quantize)(framework.array(x)))
+    product = x.astype(np.float64) @ weight.T.astype(np.float64)
+    noise = np.linalg.norm(result - bias - product) / np.linalg.norm(product)
+    assert noise == pytest.approx(QUANTIZATION_NOISE[quantize], rel=0.15)
+
+
+@pytest.mark.parametrize("quantize", QUANTIZATIONS)
+def test_quantised_logits_stay_near_the_others(backend, quantizable_model, quantize):
+    model, prompts = quantizable_model, tuple(TINY_PROMPTS)
+    exact = reference_logits(model, prompts, "float32")
+    job = Job(backend, model, prompts, "float16", quantize=quantize)
+    error = np.linalg.norm(job.logits_along(reference_texts(model, prompts)[1]) - exact) / np.linalg.norm(
+        exact
+    )
+    # Each of two layers adds the noise of seven projections: q, k, v, the output, gate, up and down.
+    expected = math.sqrt(2 * 7) * QUANTIZATION_NOISE[quantize]
+    assert expected / 2 < error < 1.25 * expected
+
+
+@pytest.mark.parametrize("quantize", QUANTIZATIONS)
+def test_the_command_quantises(run_main, quantizable_model, quantize):
+    output = run_main("--model", quantizable_model, "--prompt", "w5 w6", "--quantize", quantize)
+    assert f"(numpy, cpu, {'bfloat16' if quantize == 'int4' else 'float32'}, {quantize})" in output
+
+
 @on(framework="numpy")
 def test_any_of_several_eos_ids_ends_a_completion(backend, tiny_copy):
     edit_json(tiny_copy / "generation_config.json", eos_token_id=[])
@@ -358,6 +404,8 @@ def test_sampling_follows_the_seed_and_not_the_batching(backend, tiny_model):
         (["--temperature", "nan"], "--temperature: nan is not a finite number"),
         (["--top-k", 0], "--top-k: 0 is not 1 or more"),
         (["--top-p", 1.5], "--top-p: 1.5 is not from 0 to 1"),
+        (["--quantize", "int4"], "multiples of 32, and the model has one of 80"),
+        (["--quantize", "int4", "--dtype", "float32"], "int4 weights need bfloat16 or float16"),
         (["--device", "cuda"], "cannot run numpy on a GPU"),
     ],
 )

@@ -14,13 +14,18 @@ from serving.weights import load_weights
 
 class Engine:
     def __init__(
-        self, framework: Framework, checkpoint: Checkpoint, limits: Limits, sampling: Sampling
+        self,
+        framework: Framework,
+        checkpoint: Checkpoint,
+        limits: Limits,
+        sampling: Sampling,
+        quantization: str | None = None,
     ) -> None:
         config = checkpoint.config
         self.framework = framework
         self.limits = limits
-        self.step = framework.compile(Llama(config, framework.dtype, framework.matmul, sampling).step)
-        self.weights = load_weights(checkpoint, framework)
+        self.step = framework.compile(Llama(config, framework.dtype, sampling).step)
+        self.weights = load_weights(checkpoint, framework, quantization)
         cache_shape = (limits.cache_pages, PAGE_SIZE, config.num_kv_heads, config.head_dim)
         self.caches = [
             Cache(*(framework.array(np.zeros(cache_shape, framework.dtype)) for _ in Cache._fields))

@@ -1,13 +1,12 @@
 """One step of Llama. The same text runs eagerly, in a CUDA graph and under jax.jit."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import kernrt
 from serving.batch import BatchShape, unpack
 from serving.config import Config
 from serving.frameworks import Array
-from serving.weights import Linear, Weights
+from serving.weights import Weights
 
 
 class Cache(NamedTuple):
@@ -24,11 +23,8 @@ class Sampling(NamedTuple):
 
 
 class Llama:
-    def __init__(
-        self, config: Config, dtype: str, matmul: Callable[[Array, Array], Array], sampling: Sampling
-    ) -> None:
+    def __init__(self, config: Config, dtype: str, sampling: Sampling) -> None:
         self.config = config
-        self.matmul = matmul
         self.sampling = sampling
         self.attention = kernrt.Attention(
             num_qo_heads=config.num_qo_heads,
@@ -57,22 +53,18 @@ class Llama:
         next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [weights.final_norm]
         updated = []
         for layer, cache, next_norm in zip(weights.layers, caches, next_norms, strict=True):
-            qkv = self._project(x, layer.qkv).reshape(shape.tokens, -1, self.config.head_dim)
+            qkv = layer.qkv(x).reshape(shape.tokens, -1, self.config.head_dim)
             q, k_cache, v_cache = kernrt.rope_and_append(
                 qkv, None, None, batch.positions, cache.k, cache.v, batch.slots, **self.config.rope_options
             )
             updated.append(Cache(k_cache, v_cache))
             attended = plan.run(q, k_cache, v_cache, batch.page_table)
-            x = self._project(attended.reshape(shape.tokens, -1), layer.attention_out)
+            x = layer.attention_out(attended.reshape(shape.tokens, -1))
             x, residual = kernrt.add_rmsnorm(x, residual, layer.mlp_norm, eps)
-            x = self._project(kernrt.silu_and_mul(self._project(x, layer.gate_up)), layer.down)
+            x = layer.down(kernrt.silu_and_mul(layer.gate_up(x)))
             x, residual = kernrt.add_rmsnorm(x, residual, next_norm, eps)
 
-        logits = self._project(x if shape.is_decode else x[batch.last_rows], weights.head)
+        logits = weights.head(x if shape.is_decode else x[batch.last_rows])
         # With the length as the offset, a request draws the same numbers however it is batched.
         tokens = kernrt.sample(logits, seed=batch.seeds, offset=batch.kv_lens, **self.sampling._asdict())
         return tokens, logits, updated
-
-    def _project(self, x: Array, linear: Linear) -> Array:
-        product = self.matmul(x, linear.weight)
-        return product if linear.bias is None else product + linear.bias

@@ -1,16 +1,13 @@
 """A checkpoint's tensors on the framework's device. Named tuples, which JAX takes as pytrees."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from serving.checkpoint import Checkpoint
 from serving.frameworks import Array, Framework
-
-
-class Linear(NamedTuple):
-    weight: Array
-    bias: Array | None
+from serving.linear import Linear, load_linear
 
 
 class Layer(NamedTuple):
@@ -29,23 +26,27 @@ class Weights(NamedTuple):
     head: Linear
 
 
-def load_weights(checkpoint: Checkpoint, framework: Framework) -> Weights:
+def load_weights(checkpoint: Checkpoint, framework: Framework, quantization: str | None) -> Weights:
+    """The embedding and the head are never quantised."""
     config = checkpoint.config
     hidden, mlp = config.hidden_size, config.mlp_size
     q_width, kv_width = config.num_qo_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
-    def stacked(rows_by_name: dict[str, int], suffix: str, *columns: int) -> Array:
+    def stacked(rows_by_name: dict[str, int], suffix: str, *columns: int) -> NDArray[Any]:
         parts = [checkpoint.tensor(f"{name}.{suffix}", rows, *columns) for name, rows in rows_by_name.items()]
-        return framework.array(np.concatenate([part.astype(framework.dtype, copy=False) for part in parts]))
+        return np.concatenate([part.astype(framework.dtype, copy=False) for part in parts])
 
     def norm(name: str) -> Array:
-        return stacked({name: hidden}, "weight")
+        return framework.array(stacked({name: hidden}, "weight"))
+
+    def table(name: str) -> Array:
+        return framework.array(stacked({name: config.vocab_size}, "weight", hidden))
 
     def linear(prefix: str, columns: int, has_bias: bool, **rows_by_name: int) -> Linear:
-        """Projections of one input are stacked, to take one matmul."""
+        """Projections of one input are stacked, to take one product."""
         parts = {prefix + name: rows for name, rows in rows_by_name.items()}
-        weight = framework.for_matmul(stacked(parts, "weight", columns))
-        return Linear(weight, stacked(parts, "bias") if has_bias else None)
+        bias = stacked(parts, "bias") if has_bias else None
+        return load_linear(framework, stacked(parts, "weight", columns), bias, quantization)
 
     def layer(prefix: str) -> Layer:
         in_attention, in_mlp = f"{prefix}.self_attn.", f"{prefix}.mlp."
@@ -65,11 +66,10 @@ def load_weights(checkpoint: Checkpoint, framework: Framework) -> Weights:
             down=linear(in_mlp, mlp, config.has_mlp_bias, down_proj=hidden),
         )
 
-    embedding = stacked({"model.embed_tokens": config.vocab_size}, "weight", hidden)
-    head = embedding if config.has_tied_head else stacked({"lm_head": config.vocab_size}, "weight", hidden)
+    embedding = table("model.embed_tokens")
     return Weights(
         embedding=embedding,
         layers=[layer(f"model.layers.{index}") for index in range(config.num_layers)],
         final_norm=norm("model.norm"),
-        head=Linear(framework.for_matmul(head), None),
+        head=Linear(embedding if config.has_tied_head else table("lm_head")),
     )

@@ -1,4 +1,4 @@
-"""What differs between frameworks: moving arrays, the matmul, and compiling a step."""
+"""What differs between frameworks: moving arrays, and compiling a step."""
 
 from importlib import import_module
 from importlib.util import find_spec
@@ -27,7 +27,7 @@ def open_framework(name: str, device: str | None = None, dtype: str | None = Non
         raise ValueError(f"{name} has no arrays on the CPU")
     if device == "cuda" and dtype == "float32":
         raise ValueError("attention on a GPU takes bfloat16 or float16; float32 needs --device cpu")
-    return kind(device, dtype or (kind.gpu_dtype if device == "cuda" else "float32"))
+    return kind(device, dtype or ("bfloat16" if device == "cuda" else "float32"))
 
 
 def _obstacle_to_gpu(kind: type[Framework]) -> str | None:

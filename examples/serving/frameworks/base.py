@@ -13,7 +13,6 @@ Step: TypeAlias = Callable[[Any, Any, Array, Any], tuple[Array, Array, Any]]
 
 class Framework(ABC):
     has_cpu = True
-    gpu_dtype = "bfloat16"
     needs_fixed_shapes = False
 
     def __init__(self, device: str, dtype: str) -> None:
@@ -27,13 +26,6 @@ class Framework(ABC):
     @abstractmethod
     def array(self, values: NDArray[Any]) -> Array:
         """The values on the device, in their own dtype. The memory may be shared."""
-
-    def for_matmul(self, weight: Array) -> Array:
-        """The form of a weight that `matmul` takes."""
-        return weight
-
-    def matmul(self, x: Array, weight: Array) -> Array:
-        return x @ weight.T
 
     def compile(self, step: Step) -> Step:
         """The step as it is best run, taking its batch from the host. The caches passed in are used up."""

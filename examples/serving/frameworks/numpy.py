@@ -1,8 +1,7 @@
-"""NumPy, whose BLAS has no 16-bit types: matmuls run in fp32 and are rounded."""
+"""NumPy: eager, on the CPU."""
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from serving.frameworks.base import Array, Framework
@@ -15,9 +14,3 @@ class NumPy(Framework):
 
     def array(self, values: NDArray[Any]) -> Array:
         return values
-
-    def for_matmul(self, weight: Array) -> Array:
-        return weight.astype(np.float32, copy=False)
-
-    def matmul(self, x: Array, weight: Array) -> Array:
-        return (x.astype(np.float32, copy=False) @ weight.T).astype(x.dtype, copy=False)
