@@ -1,6 +1,7 @@
 """The matrix products in CUDA graphs, on side streams, and behind a kernel that writes their inputs."""
 
 import gc
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -104,7 +105,7 @@ def test_the_kernel_before_may_write_any_input(kernels, rng, kind, form):
         for write in writers:
             write()
         serial = run(streams.synchronize)
-        assert len({result.tobytes() for result in serial}) >= len(writers)
+        assert all(before.tobytes() != after.tobytes() for before, after in pairwise(serial))
         assert_same_bits(run(lambda: None), serial)
 
 
