@@ -2,9 +2,9 @@
 //
 // Weights are always the instruction's 16-row operand and tokens its 8-column one, so that few tokens waste
 // little. All threads copy a ring of stages with cp.async, with one barrier a stage: it publishes the oldest
-// stage, and frees the one that was multiplied last. A `Product` multiplies a warp's share of a stage, and
-// has
+// stage, and frees the one that was multiplied last.
 //
+// A `Product` multiplies a warp's share of a stage. Its members are:
 //   Sum, kWeight, kXBits        the types; kWeight stands for any element of its family
 //   table_rows(tile)            the rows of its FactorTable, or 0
 //   fill(...), multiply(...)    as the kernel calls them; the first only with a table

@@ -67,14 +67,16 @@ class Panel {
     return !kAnyLayout || (reinterpret_cast<uintptr_t>(origin_) | operand_.line_bytes) % 16 == 0;
   }
 
-  // For the rarer layouts, whose addresses would otherwise hold registers throughout the mainloop.
+  // Addresses made from this hold no registers across the mainloop. The rarer layouts and the largest tile
+  // cannot spare them.
   __device__ __forceinline__ static uint32_t thread_afresh() {
     return threadIdx.x / kWarpSize * kWarpSize + lane_id_afresh();
   }
 
   __device__ __forceinline__ void copy_rows(uint32_t panel, int64_t first_depth, int depth) const {
     constexpr int kStep = kThreads / kChunks;
-    const int row = threadIdx.x / kChunks, chunk = threadIdx.x % kChunks;
+    const uint32_t thread = kAnyLayout && kRows > 64 ? thread_afresh() : threadIdx.x;
+    const int row = thread / kChunks, chunk = thread % kChunks;
     const int rows_left = chunk * 16 < bytes_in(depth) ? rows_ - row : 0;
     const uint32_t target = panel + offset(row, chunk);
     const char* source = origin_ + row * operand_.line_bytes + chunk * 16 + first_depth * kBits / 8;
