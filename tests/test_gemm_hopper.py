@@ -13,7 +13,7 @@ from kernrt._gemm import overridden
 BACKEND = next((backend for backend in BACKENDS if backend.on_gpu and backend.has_views), None)
 pytestmark = pytest.mark.skipif(not (BACKEND and HAS_HOPPER), reason="needs a Hopper GPU")
 
-TILES = range(1, 5)
+TILES = range(1, 6)
 SHARINGS = range(1, 4)
 KINDS = [
     "bfloat16",
@@ -48,7 +48,7 @@ def combinations(**values):
 @each_kind
 def test_every_width_on_gpu(kind):
     for rows in (5, *range(13, 257, 16)):
-        tiles = TILES if rows < 128 else [3]
+        tiles = TILES if rows < 128 else [3, 5]
         problem = Problem(kind, rows, 136, 300, exact=True)
         verify_each(problem, combinations(tile=tiles, width=[rows], split=[1, 2], sharing=[1]))
 

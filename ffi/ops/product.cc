@@ -12,10 +12,11 @@ constexpr int64_t kExtentLimit = (int64_t{1} << 31) - (1 << 10);
 
 struct OverridesRecord {
   static constexpr const char* kName = "gemm_overrides";
-  int64_t portable = 0, tile = 0, width = 0, split = 0, sharing = 0, ctas = 0;
+  int64_t portable = 0, matvec = 0, tile = 0, width = 0, split = 0, sharing = 0, ctas = 0;
 
   void declare(Declaration& record) const {
     record.option("portable", portable, "");
+    record.option("matvec", matvec, "");
     record.option("tile", tile, "");
     record.option("width", width, "");
     record.option("split", split, "");
@@ -31,7 +32,7 @@ gemm::Overrides parse_overrides(std::string_view text) {
     require(value >= 0 && value < kExtentLimit, "_overrides is '", text, "', expected values of 0 or more");
     return static_cast<int32_t>(value);
   };
-  return {checked(record.portable), checked(record.tile),    checked(record.width),
+  return {checked(record.portable), checked(record.matvec),  checked(record.tile), checked(record.width),
           checked(record.split),    checked(record.sharing), checked(record.ctas)};
 }
 

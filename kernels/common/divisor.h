@@ -10,7 +10,7 @@ class Divisor {
  public:
   Divisor() = default;
 
-  explicit Divisor(int32_t value) : value_(value) {
+  KERNRT_HD explicit Divisor(int32_t value) : value_(value) {
     while ((int64_t{1} << (shift_ - 31)) < value) ++shift_;
     multiplier_ = static_cast<uint32_t>(ceil_div(uint64_t{1} << shift_, static_cast<uint64_t>(value)));
   }

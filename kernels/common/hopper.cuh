@@ -30,6 +30,27 @@ __device__ __forceinline__ void hold_for_copies(Barrier& barrier) {
 // Between ordinary or cp.async writes to shared memory and WGMMA's reads of it.
 __device__ __forceinline__ void fence_for_wgmma() { cutlass::arch::fence_view_async_shared(); }
 
+// An array of barriers in some CTA of the cluster, for a lane that arrives there. A whole warp makes it.
+class RemoteBarriers {
+ public:
+  __device__ RemoteBarriers(Barrier* barriers, uint32_t rank, bool arrives) {
+    uint32_t address = 0;
+    if (arrives)
+      asm("mapa.shared::cluster.u32 %0, %1, %2;"
+          : "=r"(address)
+          : "r"(cute::cast_smem_ptr_to_uint(barriers)), "r"(rank));
+    address_ = __shfl_sync(kAllLanes, address, lane_id());  // or ptxas works it out again for each arrival
+  }
+
+  __device__ void arrive(uint32_t index) const {
+    if (address_ != 0)
+      asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(address_ + 8 * index) : "memory");
+  }
+
+ private:
+  uint32_t address_;
+};
+
 // One side's place in a ring: a count of uses if the stages are a power of two, and else the stage, with the
 // parity of the lap in the top bit.
 template <int kStages>
@@ -146,17 +167,24 @@ struct BoxPlace {
   int32_t within_line, line, matrix;
 };
 
-// Starts the copy of one box, whose bytes the barrier must be told to expect. With `ctas`, a mask of ranks,
-// each of them gets it at that address and on that barrier.
-__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, BoxPlace at,
-                                         Barrier& barrier, uint16_t ctas, bool read_once) {
+__device__ __forceinline__ uint64_t cache_hint(bool read_once) {
   using Hint = cute::TMA::CacheHintSm90;
-  const auto hint = static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+  return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+}
+
+// Starts the copy of one box, whose bytes the barrier must be told to expect. A multicast gives it to each of
+// `ctas`, a mask of ranks, at that address and on that barrier.
+template <bool kMulticasts>
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, BoxPlace at,
+                                         Barrier& barrier, uint16_t ctas, uint64_t hint) {
   auto* word = reinterpret_cast<uint64_t*>(&barrier);
   void* shared = __cvta_shared_to_generic(target);
-  if (ctas == 0)
-    return cute::SM90_TMA_LOAD_3D::copy(&map, word, hint, shared, at.within_line, at.line, at.matrix);
-  cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, word, ctas, hint, shared, at.within_line, at.line, at.matrix);
+  if constexpr (kMulticasts) {
+    cute::SM90_TMA_LOAD_MULTICAST_3D::copy(&map, word, ctas, hint, shared, at.within_line, at.line,
+                                           at.matrix);
+  } else {
+    cute::SM90_TMA_LOAD_3D::copy(&map, word, hint, shared, at.within_line, at.line, at.matrix);
+  }
 }
 
 __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxPlace at) {

@@ -12,6 +12,20 @@ __device__ __forceinline__ float load_factor(const Factors& factors, int64_t off
   return load_float(factors.data, offset, static_cast<DType>(factors.element));
 }
 
+// In two halves, since converting a value waits for its load. An absent bias is 0.
+__device__ __forceinline__ uint32_t load_bias_bits(const Factors& bias, int32_t matrix, int32_t column) {
+  uint32_t bits = 0;
+  const int64_t offset = bias.offset(matrix, column);
+  if (bias && bias.element == Element::kFloat32) bits = static_cast<const uint32_t*>(bias.data)[offset];
+  if (bias && bias.element != Element::kFloat32) bits = static_cast<const uint16_t*>(bias.data)[offset];
+  return bits;
+}
+
+__device__ __forceinline__ float bias_of(const Factors& bias, uint32_t bits) {
+  if (bias.element == Element::kFloat16) return to_float(Half{static_cast<uint16_t>(bits)});
+  return __uint_as_float(bias.element == Element::kFloat32 ? bits : bits << 16);
+}
+
 __device__ __forceinline__ float add_scaled_c(const Params& params, int64_t batch, int64_t token,
                                               int64_t column, float value) {
   const Result<const void*>& c = params.c;

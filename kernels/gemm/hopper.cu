@@ -11,7 +11,7 @@ bool map_operand(CUtensorMap& map, const Operand& operand, int64_t matrices, int
   const int box_depth = row_bytes / bytes;
   const hopper::MapAxis matrix{operand.matrix_bytes ? matrices : 1, operand.matrix_bytes / bytes, 1};
   const hopper::MapFormat format{
-      .element_bytes = bytes, .swizzle_bytes = row_bytes, .fetches_256_bytes = true};
+      .element_bytes = bytes, .swizzle_bytes = row_bytes, .fetches_256_bytes = false};
   if (operand.transposed) {
     return hopper::encode_map(map, operand.data,
                               {{rows, 1, box_rows}, {depth, operand.line_bytes / bytes, box_depth}, matrix},

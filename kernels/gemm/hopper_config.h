@@ -22,8 +22,8 @@ constexpr Method method_of(const Params& params) {
 KERNRT_HD constexpr bool has_step_scales(Method method) { return method >= Method::kBlocked; }
 
 // Named by their columns. Two narrow CTAs share an SM, so a launch can begin under the one before it.
-enum class TileClass { kNarrow64, kNarrow128, kWide128, kWide256 };
-inline constexpr int kTileClasses = 4;
+enum class TileClass { kNarrow64, kNarrow128, kWide128, kWide256, kWide192 };
+inline constexpr int kTileClasses = 5;
 
 inline constexpr int kBandColumns = 64;  // of one WGMMA
 inline constexpr int kLineBytes = 128;   // of a swizzled row in shared memory
@@ -40,6 +40,11 @@ struct TileShape {
   int ctas_per_sm;
 
   KERNRT_HD constexpr int columns() const { return consumers * bands * kBandColumns; }
+  // Elsewhere the weights are WGMMA's rows. But then a lane needs the scales of a quarter of the tokens in
+  // every step, and the largest tile has no registers for them.
+  KERNRT_HD constexpr bool tokens_are_rows() const { return method == Method::kBlocked && bands == 2; }
+  // Of a scale or a bias, that each consumer stages for its epilogue.
+  KERNRT_HD constexpr int epilogue_factors() const { return tokens_are_rows() ? columns() : max_width; }
   KERNRT_HD constexpr int weight_row_bytes() const {
     return method == Method::kDequantised ? kLineBytes / 2 : kLineBytes;
   }
@@ -56,7 +61,7 @@ struct TileShape {
   // Barriers, tiles and scales.
   KERNRT_HD constexpr int header_bytes() const {
     const int scale_words = has_step_scales(method) ? 2 * kScaleSlots * slot_words() : 0;
-    return round_up(640 + 4 * (consumers * max_width + scale_words), 1024);
+    return round_up(640 + 4 * (consumers * epilogue_factors() + scale_words), 1024);
   }
 
   KERNRT_HD constexpr int dump_pitch() const { return columns() + 4; }
@@ -67,12 +72,22 @@ KERNRT_HD constexpr TileShape shape_of(TileClass tile, Method method) {
     case TileClass::kNarrow64: return {method, 1, 1, 64, 2};
     case TileClass::kNarrow128: return {method, 2, 1, has_step_scales(method) ? 32 : 64, 2};
     case TileClass::kWide128: return {method, 2, 1, method == Method::kPlain ? 256 : 128, 1};
+    case TileClass::kWide192: return {method, 3, 1, 192, 1};
     default: return {method, 2, 2, 128, 1};
   }
 }
 
 // A pair of CTAs loads half of one operand each, and multicasts it.
 enum class Sharing { kNone, kTokens, kWeights };
+
+// How a segment's units are numbered: in stripes of a few units of tokens, across all columns, so that those
+// in flight share their operands in L2. `By` is a Divisor where the host can make one.
+template <class By>
+struct Raster {
+  By stripe_units, height, last_height;
+  int32_t whole_stripes;
+  int32_t width;  // of every tile but the last
+};
 
 struct HopperConfig {
   TileClass tile;
@@ -82,9 +97,9 @@ struct HopperConfig {
   int32_t split;  // CTAs, or pairs, of a cluster that each sum a part of the depth
   int32_t steps;  // of the whole depth
 
-  // A unit is the tile, or the two, of one cluster. They are numbered in stripes of `stripe` units of tokens,
-  // across all columns, so that those in flight share their operands in L2.
-  int32_t column_units, units, stripe;
+  // A unit is the tile, or the two, of one cluster.
+  int32_t column_units, units;
+  int32_t stripe;  // its most units of tokens
   int32_t clusters;
 
   int32_t stages;
@@ -101,6 +116,8 @@ struct HopperConfig {
   // These follow from the rest, but a kernel would work them out again in every step.
   int32_t pair;  // 2 if CTAs share
   int32_t stage_bytes, chunk_bytes, stages_offset;
+  Divisor parts, batch_units, token_boxes;
+  Raster<Divisor> raster;  // of each batch, if there are no groups
 
   KERNRT_HD int32_t cluster() const { return pair * split; }
   KERNRT_HD int32_t unit_width() const { return sharing == Sharing::kWeights ? 2 * width : width; }
@@ -119,8 +136,8 @@ struct Role {
   KERNRT_HD Role(const HopperConfig& config, int32_t rank)
       : member(rank & (config.pair - 1)),
         part(rank >> (config.pair - 1)),
-        first_step(part * config.steps / config.split),
-        steps((part + 1) * config.steps / config.split - first_step) {}
+        first_step(config.parts.quotient(part * config.steps)),
+        steps(config.parts.quotient((part + 1) * config.steps) - first_step) {}
 };
 
 // Its columns may lie wholly beyond the weights, and it may have no tokens, if the other of its pair has
@@ -129,20 +146,47 @@ struct Tile {
   int32_t batch, first_token, tokens, first_column, matrix;
 };
 
+// As Divisor, for a number that only the GPU knows.
+struct PlainDivisor {
+  int32_t divisor;
+
+  KERNRT_HD explicit PlainDivisor(int32_t value) : divisor(value) {}
+  KERNRT_HD int32_t value() const { return divisor; }
+  KERNRT_HD int32_t quotient(int32_t dividend) const {
+    return static_cast<uint32_t>(dividend) / static_cast<uint32_t>(divisor);
+  }
+};
+
 // A segment's tiles are equally wide, and no wider than they need be.
-KERNRT_HD Tile tile_in(const HopperConfig& config, const Segment& segment, int32_t token_units, int32_t unit,
-                       int32_t member) {
-  const int32_t stripe = lesser(config.stripe, token_units);
-  const int32_t first = unit / (stripe * config.column_units) * stripe,
-                within = unit - first * config.column_units;
-  const int32_t height = lesser(stripe, token_units - first);
-  int32_t row = first + within % height, rows = token_units, column = within / height;
+template <class By>
+KERNRT_HD Raster<By> raster_of(const HopperConfig& config, int32_t tokens, int32_t token_units) {
+  const int32_t height = lesser(config.stripe, token_units), whole_stripes = token_units / height;
+  const int32_t tiles = config.sharing == Sharing::kWeights ? 2 * token_units : token_units;
+  const int32_t spare = config.shape.tokens_are_rows() ? kChunkTokens - 1 : kStoredTokens - 1;
+  return {By(height * config.column_units), By(height), By(greater(1, token_units - whole_stripes * height)),
+          whole_stripes, lesser(config.width, ((tokens - 1) / tiles + 1 + spare) & ~spare)};
+}
+
+template <class By>
+KERNRT_HD Tile tile_in(const HopperConfig& config, const Raster<By>& raster, const Segment& segment,
+                       int32_t unit, int32_t member) {
+  const int32_t stripe = raster.stripe_units.quotient(unit),
+                within = unit - stripe * raster.stripe_units.value();
+  const By height = stripe < raster.whole_stripes ? raster.height : raster.last_height;
+  int32_t column = height.quotient(within),
+          row = stripe * raster.height.value() + within - column * height.value();
   if (config.sharing == Sharing::kTokens) column = 2 * column + member;
-  if (config.sharing == Sharing::kWeights) row = 2 * row + member, rows *= 2;
-  const int32_t width = lesser(config.width, round_up((segment.tokens - 1) / rows + 1, kStoredTokens));
-  const int32_t skipped = lesser(row * width, segment.tokens);
-  return {segment.batch, segment.first_token + skipped, lesser(width, segment.tokens - skipped),
+  if (config.sharing == Sharing::kWeights) row = 2 * row + member;
+  const int32_t skipped = lesser(row * raster.width, segment.tokens);
+  return {segment.batch, segment.first_token + skipped, lesser(raster.width, segment.tokens - skipped),
           column * config.shape.columns(), segment.matrix};
+}
+
+// Without groups.
+KERNRT_HD Tile dense_tile(const Params& params, const HopperConfig& config, int32_t unit, int32_t member) {
+  const int32_t batch = config.batch_units.quotient(unit);
+  return tile_in(config, config.raster, {batch, 0, params.tokens, batch},
+                 unit - batch * config.batch_units.value(), member);
 }
 
 // The widths that a kernel has mainloops for: 8 and the multiples of 16, or those of 64 alone.
@@ -155,8 +199,9 @@ KERNRT_HD constexpr bool is_coarse(Element x, Element weight, bool transposed_x)
   return transposed_x || x == Element::kE5M2 || weight == Element::kE5M2;
 }
 
-KERNRT_HD constexpr bool has_tile(TileClass tile, bool coarse) {
-  return !coarse || tile == TileClass::kNarrow64 || tile == TileClass::kWide128;
+KERNRT_HD constexpr bool has_tile(TileClass tile, Method method, bool coarse) {
+  if (tile == TileClass::kNarrow64 || tile == TileClass::kWide128) return true;
+  return !coarse && (tile != TileClass::kWide192 || method == Method::kPlain);
 }
 
 }  // namespace kernrt::gemm

@@ -1,30 +1,32 @@
 // The one Hopper kernel of dense, batched and grouped products in 16, 8 and 4 bits.
 //
-// One or two consumer warpgroups multiply (hopper_mainloop.cuh) and store (hopper_epilogue.cuh). The warp
+// One to three consumer warpgroups multiply (hopper_mainloop.cuh) and store (hopper_epilogue.cuh). The warp
 // after them loads (hopper_loader.cuh), and three more may gather scales (hopper_scales.cuh). Tiles, stages
 // and scales each pass through a ring of barriers. docs/gemm-kernels.md derives the design.
 #pragma once
 
 #include "kernels/gemm/hopper.cuh"
-#include "kernels/gemm/hopper_epilogue.cuh"
+#include "kernels/gemm/hopper_dumper.cuh"
 #include "kernels/gemm/hopper_mainloop.cuh"
 #include "kernels/gemm/hopper_scales.cuh"
+#include "kernels/gemm/hopper_stager.cuh"
 
 namespace kernrt::gemm {
 
 template <class S>
 __device__ __forceinline__ void consume(const Arguments& arguments, S& storage, const Role& role, int warp) {
   Mainloop<S> mainloop(arguments.config, storage, role, warp);
-  Epilogue<S> epilogue(arguments, storage, role, warp);
+  Epilogue<S> epilogue{arguments, storage, role, warp};
+  Stager<S> stager(epilogue);
   typename S::Sums sums = {};
   wait_for_predecessor();
   storage.for_each_tile([&](const Tile& tile) __attribute__((always_inline)) {
     if (uniform(tile.matrix) < 0) return epilogue.fill(tile);
     epilogue.load_factors(tile);
     mainloop.run(sums, uniform(tile.tokens));
-    epilogue.store(tile, sums);
+    arguments.config.staged_chunks ? stager.store(tile, sums) : Dumper<S>(epilogue).store(tile, sums);
   });
-  epilogue.drain();
+  stager.drain();
 }
 
 template <class S>
@@ -63,7 +65,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm)
 
 template <Kind kKind, TileClass kTile>
 void launch_tile(const Arguments& arguments, const Stream& stream) {
-  if constexpr (has_tile(kTile, kKind.coarse())) {
+  if constexpr (has_tile(kTile, kKind.method, kKind.coarse())) {
     using S = Storage<kKind, kTile>;
     const HopperConfig& config = arguments.config;
     launch<multiply_sm90<S>>({.grid = config.clusters * config.cluster(),
@@ -84,6 +86,7 @@ void launch_among(const Arguments& arguments, const Stream& stream) {
       case kNarrow64: return launch_tile<kKind, kNarrow64>(arguments, stream);
       case kNarrow128: return launch_tile<kKind, kNarrow128>(arguments, stream);
       case kWide128: return launch_tile<kKind, kWide128>(arguments, stream);
+      case kWide192: return launch_tile<kKind, kWide192>(arguments, stream);
       case kWide256: return launch_tile<kKind, kWide256>(arguments, stream);
     }
   };

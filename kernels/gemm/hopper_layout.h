@@ -49,10 +49,11 @@ struct Choice {
 // The nearest that the kernel can run.
 inline Choice made_possible(Choice choice, const Params& params) {
   const Method method = method_of(params);
-  if (!has_tile(choice.tile, is_coarse(params)))
+  if (!has_tile(choice.tile, method, is_coarse(params)))
     choice.tile = choice.tile == TileClass::kNarrow128 ? TileClass::kNarrow64 : TileClass::kWide128;
   const TileShape shape = shape_of(choice.tile, method);
-  choice.width = lesser(fitting_width(choice.width, is_coarse(params)), shape.max_width);
+  choice.width =
+      lesser(fitting_width(choice.width, is_coarse(params) || shape.tokens_are_rows()), shape.max_width);
   // Lanes read int4 stages themselves, and would each have to release them in both CTAs.
   if (method == Method::kDequantised) choice.sharing = Sharing::kNone;
   const int pair = choice.sharing == Sharing::kNone ? 1 : 2;
@@ -105,6 +106,12 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
   HopperConfig config = divide_work(params, gpu, choice);
   const TileShape& shape = config.shape;
   config.stripe = greater(1, 2048 / config.unit_width());
+  config.parts = Divisor(config.split);
+  if (!params.indptr) {
+    const int32_t token_units = ceil_div(params.tokens, config.unit_width());
+    config.batch_units = Divisor(token_units * config.column_units);
+    config.raster = raster_of<Divisor>(config, params.tokens, token_units);
+  }
 
   const int32_t half_width = config.width < 16 ? config.width : config.width / 2;
   config.token_box = choice.sharing == Sharing::kTokens ? half_width : config.width;
@@ -114,17 +121,18 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
   config.weight_box = shape.columns() / (choice.sharing == Sharing::kWeights ? 2 : 1);
   if (params.x.transposed) config.token_box = 64;
   if (params.weight.transposed) config.weight_box = 64;
+  config.token_boxes = Divisor(config.token_box);
 
   const int32_t rows_of_a_matrix = params.indptr ? params.tokens / greater(params.groups, 1) : params.tokens;
   const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
-  config.streams_weights = rows_of_a_matrix <= config.unit_width() && !shares_matrix;
+  config.streams_weights = rows_of_a_matrix <= lesser(config.unit_width(), 128) && !shares_matrix;
   constexpr int64_t kEarlyBytes = 8 << 20;
   config.early_steps = static_cast<int32_t>(
       ceil_div(kEarlyBytes, int64_t{config.clusters} * config.cluster() * shape.weight_bytes()));
 
   // Staging takes the room that whole stages leave.
   fit_stages(config);
-  const int chunks = shape.bands * ceil_div(config.width, kChunkTokens);
+  const int chunks = shape.tokens_are_rows() ? 4 : shape.bands * ceil_div(config.width, kChunkTokens);
   for (HopperConfig larger = config; config.staged_chunks && config.staged_chunks < chunks; config = larger) {
     larger.staged_chunks *= 2;
     fit_stages(larger);

@@ -7,16 +7,6 @@
 
 namespace kernrt::gemm {
 
-// A whole warp calls it, with rising units.
-__device__ __forceinline__ Tile find_tile(const Arguments& arguments, SegmentCursor& cursor, uint32_t unit,
-                                          int32_t member) {
-  const HopperConfig& config = arguments.config;
-  if (unit >= config.units) return {.tokens = kNoMoreTiles};
-  const SegmentTiles found = cursor.find(arguments.params, config.unit_width(), unit / config.column_units);
-  if (found.tiles == 0) return {.tokens = kNoMoreTiles};
-  return tile_in(config, found.segment, found.tiles, unit - found.first_tile * config.column_units, member);
-}
-
 template <class S>
 class Loader {
  public:
@@ -29,95 +19,131 @@ class Loader {
     SegmentCursor cursor;
     typename S::TileTurn turn;
     for (uint32_t unit = cluster_index();; unit += config_.clusters, turn = turn.next()) {
-      const Tile tile = find_tile(arguments_, cursor, unit, role_.member);
-      if (lane_id() == 0) {
-        storage_.tile_ring.wait_drained(turn);
+      Tile tile{.tokens = kNoMoreTiles};
+      if (unit < config_.units) {
+        if (is_grouped) [[unlikely]] {
+          tile = grouped_tile(cursor, unit);
+        } else {
+          tile = dense_tile(arguments_.params, config_, unit, role_.member);
+        }
+      }
+      storage_.tile_ring.wait_drained(turn);
+      if (cute::elect_one_sync()) {
         storage_.tiles[turn.stage()] = tile;
         storage_.tile_ring.mark_filled_by_lanes(turn);
       }
-      __syncwarp();
       if (!is_grouped && unit == cluster_index()) {
-        prefetch_weights(tile);
+        if (config_.early_steps > 0 && tile.first_token == 0) prefetch_weights(tile);
         wait_for_predecessor();
       }
       if (tile.tokens == kNoMoreTiles) break;
-      if (tile.matrix >= 0) load(tile);
+      if (tile.matrix < 0) continue;
+      if (!kShares || config_.sharing == Sharing::kNone) {
+        load<Sharing::kNone>(tile);
+      } else {
+        config_.sharing == Sharing::kTokens ? load<Sharing::kTokens>(tile) : load<Sharing::kWeights>(tile);
+      }
     }
     // The other of a pair still arrives at these barriers.
+#pragma unroll 1
     for (int left = config_.pair > 1 ? config_.stages : 0; left > 0; --left, turn_.advance(config_.stages))
       storage_.drained[turn_.stage].wait(turn_.parity ^ 1);
   }
 
  private:
   static constexpr Kind kKind = S::kKind;
+  static constexpr bool kShares = S::kMethod != Method::kDequantised;
   // In the maps' elements. Those of int4 are bytes.
   static constexpr int kTokenLine = 8 * kLineBytes / bits_of(kKind.x);
-  static constexpr int kWeightLine = S::kMethod == Method::kDequantised ? S::kWeightRowBytes : kTokenLine;
+  static constexpr int kWeightLine = kShares ? kTokenLine : S::kWeightRowBytes;
 
-  // An operand's rows of one tile.
-  struct Boxes {
-    int32_t first_row, rows, box_rows, matrix;
-    bool is_shared;
-  };
-
-  __device__ Boxes weights_of(const Tile& tile) const {
-    return {tile.first_column, S::kColumns, config_.weight_box,
-            arguments_.params.weight.matrix_bytes ? tile.matrix : 0, config_.sharing == Sharing::kWeights};
+  __device__ __forceinline__ Tile grouped_tile(SegmentCursor& cursor, uint32_t unit) const {
+    const SegmentTiles found =
+        cursor.find(arguments_.params, config_.unit_width(), unit / config_.column_units);
+    Tile tile{.tokens = kNoMoreTiles};
+    if (found.tiles > 0) {
+      tile = tile_in(config_, raster_of<PlainDivisor>(config_, found.segment.tokens, found.tiles),
+                     found.segment, unit - found.first_tile * config_.column_units, role_.member);
+    }
+    return {0, uniform(tile.first_token), uniform(tile.tokens), uniform(tile.first_column),
+            uniform(tile.matrix)};
   }
 
-  // Calls `body(row, coordinates)` for those that this CTA copies.
-  template <bool kTransposed, class Body>
-  __device__ __forceinline__ void for_own_boxes(const Boxes& boxes, int32_t depth, Body body) const {
-#pragma unroll 1
-    for (int32_t row = boxes.is_shared ? role_.member * boxes.box_rows : 0; row < boxes.rows;
-         row += boxes.box_rows << boxes.is_shared) {
-      const int32_t first = boxes.first_row + row;
-      body(row, hopper::BoxPlace{kTransposed ? first : depth, kTransposed ? depth : first, boxes.matrix});
+  template <bool kTransposed>
+  __device__ static hopper::BoxPlace place_of(int32_t row, int32_t depth, int32_t matrix) {
+    return {kTransposed ? row : depth, kTransposed ? depth : row, matrix};
+  }
+
+  // Calls `body(row)` for each box of the weights that this CTA copies.
+  template <class Body>
+  __device__ __forceinline__ void for_weight_boxes(bool is_shared, Body body) const {
+    if constexpr (kKind.transposed_weight) {
+#pragma unroll
+      for (int box = 0; box < S::kColumns / 64; ++box) {
+        if (!is_shared || box % 2 == role_.member) body(64 * box);
+      }
+    } else {
+      body(is_shared ? role_.member * (S::kColumns / 2) : 0);
     }
+  }
+
+  __device__ int32_t weight_matrix(const Tile& tile) const {
+    return arguments_.params.weight.matrix_bytes ? tile.matrix : 0;
   }
 
   // Keeps memory busy between two launches. L2 stays coherent with what the predecessor writes later.
   __device__ __forceinline__ void prefetch_weights(const Tile& tile) const {
-    if (tile.tokens == kNoMoreTiles || tile.first_token > 0 || !cute::elect_one_sync()) return;
+    const int32_t end = role_.first_step + lesser(config_.early_steps, role_.steps),
+                  matrix = weight_matrix(tile);
 #pragma unroll 1
-    for (int step = 0; step < lesser(config_.early_steps, role_.steps); ++step) {
-      for_own_boxes<kKind.transposed_weight>(
-          weights_of(tile), (role_.first_step + step) * kWeightLine,
-          [&](int32_t, hopper::BoxPlace place) { hopper::prefetch_box(arguments_.maps.weight, place); });
+    for (int32_t step = role_.first_step; step < end; ++step) {
+      for_weight_boxes(config_.sharing == Sharing::kWeights, [&](int32_t row) {
+        if (cute::elect_one_sync())
+          hopper::prefetch_box(
+              arguments_.maps.weight,
+              place_of<kKind.transposed_weight>(tile.first_column + row, step * kWeightLine, matrix));
+      });
     }
   }
 
+  // A narrow tile's step lasts about 200 cycles, so this loop must stay short and in uniform registers.
+  template <Sharing kSharing>
   __device__ __forceinline__ void load(const Tile& tile) {
-    const Boxes weights = weights_of(tile);
-    const Boxes tokens{tile.first_token, round_up(tile.tokens, config_.token_box), config_.token_box,
-                       arguments_.params.x.matrix_bytes ? tile.batch : 0,
-                       config_.sharing == Sharing::kTokens};
-    const uint32_t bytes = S::kWeightBytes + S::kTokenLines * tokens.rows * kLineBytes;
+    constexpr bool kSharesTokens = kSharing == Sharing::kTokens,
+                   kSharesWeights = kSharing == Sharing::kWeights;
+    const int32_t box = config_.token_box, first_row = kSharesTokens ? role_.member * box : 0;
+    const int32_t x_matrix = arguments_.params.x.matrix_bytes ? tile.batch : 0, matrix = weight_matrix(tile);
+    const int32_t rows = config_.token_boxes.quotient(tile.tokens + box - 1) * box;
+    const uint32_t bytes = S::kWeightBytes + S::kTokenLines * rows * kLineBytes,
+                   base = uniform(shared_address(&storage_));
     const uint16_t pair_mask = 3 << 2 * role_.part;
+    const uint64_t weight_hint = hopper::cache_hint(config_.streams_weights);
 #pragma unroll 1
     for (int step = role_.first_step; step < role_.first_step + role_.steps;
          ++step, turn_.advance(config_.stages)) {
-      storage_.drained[turn_.stage].wait(turn_.parity ^ 1);
-      if (cute::elect_one_sync()) {
-        hopper::Barrier& filled = storage_.filled[turn_.stage];
-        const uint32_t stage = storage_.stages_address(config_) + turn_.stage * config_.stage_bytes;
-        filled.arrive_and_expect_tx(bytes);
-        for_own_boxes<kKind.transposed_weight>(
-            weights, step * kWeightLine, [&](int32_t row, hopper::BoxPlace place) {
-              hopper::load_box(stage + row * S::kWeightRowBytes, arguments_.maps.weight, place, filled,
-                               weights.is_shared ? pair_mask : 0, config_.streams_weights);
-            });
+      S& storage = shared_at<S>(base);
+      hopper::Barrier& filled = storage.filled[turn_.stage];
+      const uint32_t stage = base + config_.stages_offset + turn_.stage * config_.stage_bytes;
+      storage.drained[turn_.stage].wait(turn_.parity ^ 1);
+      if (!cute::elect_one_sync()) continue;
+      filled.arrive_and_expect_tx(bytes);
+      for_weight_boxes(kSharesWeights, [&](int32_t row) {
+        hopper::load_box<kSharesWeights>(
+            stage + row * S::kWeightRowBytes, arguments_.maps.weight,
+            place_of<kKind.transposed_weight>(tile.first_column + row, step * kWeightLine, matrix), filled,
+            pair_mask, weight_hint);
+      });
+#pragma unroll 1
+      for (int32_t row = first_row; row < rows; row += box << kSharesTokens) {
 #pragma unroll
         for (int line = 0; line < S::kTokenLines; ++line) {
-          const uint32_t target = stage + S::kWeightBytes + line * config_.width * kLineBytes;
-          for_own_boxes<kKind.transposed_x>(
-              tokens, (step * S::kTokenLines + line) * kTokenLine, [&](int32_t row, hopper::BoxPlace place) {
-                hopper::load_box(target + row * kLineBytes, arguments_.maps.x, place, filled,
-                                 tokens.is_shared ? pair_mask : 0, false);
-              });
+          hopper::load_box<kSharesTokens>(
+              stage + S::kWeightBytes + (line * config_.width + row) * kLineBytes, arguments_.maps.x,
+              place_of<kKind.transposed_x>(tile.first_token + row,
+                                           (step * S::kTokenLines + line) * kTokenLine, x_matrix),
+              filled, pair_mask, hopper::cache_hint(false));
         }
       }
-      __syncwarp();
     }
   }
 

@@ -3,6 +3,8 @@
 // The weights are WGMMA's 64 rows and the tokens its columns, so the instruction is only as wide as a tile
 // has tokens. A lane holds columns l / 4 and l / 4 + 8 of its warp's 16, and of each 8 tokens the two from 2
 // * (l % 4). Every width adds a token's terms in the same order.
+//
+// Where TileShape::tokens_are_rows, the two trade places, and a band is a block of 128 columns.
 #pragma once
 
 #include "kernels/common/tensor_core.cuh"
@@ -18,12 +20,16 @@ class Mainloop {
       : config_(config),
         storage_(storage),
         steps_(role.steps),
-        first_of_pair_(role.part * config.pair),
-        warp_(warp) {}
+        warp_(warp),
+        drained_(storage.drained, role.part * config.pair + lane_id(), lane_id() < config.pair) {}
 
   __device__ __forceinline__ void run(S::Sums& sums, int32_t tokens) {
     __builtin_assume(steps_ > 0);
-    run_between<kLeastWidth, S::kMaxWidth>(sums, tokens);
+    if constexpr (S::kTokensAreRows) {
+      warp_ / 4 * kChunkTokens < tokens ? run_promoted<kBlock>(sums) : pass_steps();
+    } else {
+      run_between<kLeastWidth, S::kMaxWidth>(sums, tokens);
+    }
   }
 
  private:
@@ -56,7 +62,7 @@ class Mainloop {
 
   __device__ __forceinline__ void release(uint32_t stage) const {
     if constexpr (S::kMethod == Method::kDequantised) return storage_.drained[stage].arrive();
-    storage_.drained[stage].arrive(first_of_pair_ + lane_id(), lane_id() < config_.pair);
+    drained_.arrive(stage);
   }
 
   // A transposed operand comes in boxes of 64 rows, whose lines are depths.
@@ -69,13 +75,17 @@ class Mainloop {
 
   template <int kWidth, class Sum>
   __device__ __forceinline__ void start_band(Sum& sum, uint32_t stage, int band, bool adds) const {
-    const hopper::SharedMatrix weights = matrix_at(stage + warp_ / 4 * S::kBands * kBandBytes);
-    const hopper::SharedMatrix tokens = matrix_at(stage + S::kWeightBytes);
+    constexpr bool kSwaps = S::kTokensAreRows;
+    const uint32_t own_rows = warp_ / 4 * (kSwaps ? 1 : S::kBands) * kBandBytes;
+    const hopper::SharedMatrix weights = matrix_at(stage + (kSwaps ? 0 : own_rows));
+    const hopper::SharedMatrix tokens = matrix_at(stage + S::kWeightBytes + (kSwaps ? own_rows : 0));
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      start_product<kKind, kWidth>(
-          sum, weights.at(band * kBandBytes + slice_offset(slice, kKind.transposed_weight)),
-          tokens.at(slice_offset(slice, kKind.transposed_x)), adds || slice > 0);
+      const uint64_t of_weights =
+          weights.at(band * (kSwaps ? 2 : 1) * kBandBytes + slice_offset(slice, kKind.transposed_weight));
+      const uint64_t of_tokens = tokens.at(slice_offset(slice, kKind.transposed_x));
+      start_product<kKind, kWidth>(sum, kSwaps ? of_tokens : of_weights, kSwaps ? of_weights : of_tokens,
+                                   adds || slice > 0);
     }
   }
 
@@ -83,6 +93,15 @@ class Mainloop {
   __device__ __forceinline__ static void pin_sums(S::Sums& sums) {
 #pragma unroll
     for (auto& sum : sums) pin_first<kWidth>(sum);
+  }
+
+  template <int kWidth>
+  __device__ __forceinline__ static void clear(S::Sums& sums) {
+#pragma unroll
+    for (auto& sum : sums) {
+#pragma unroll
+      for (int at = 0; at < kWidth / 2; ++at) sum[at / 4][at % 4] = 0.f;
+    }
   }
 
   // One step's products are always in flight behind the next.
@@ -119,49 +138,77 @@ class Mainloop {
     scale_turn_ = scale_turn_.next();
   }
 
-  // The tensor cores keep too few bits for long FP8 sums. While one warpgroup adds, the other multiplies.
+  // A lane's scales of one band and step.
+  template <int kWidth>
+  struct StepScales {
+    static constexpr int kQuads = S::kTokensAreRows ? 1 : ceil_div(kWidth, 16);
+    float4 quads[kQuads];
+
+    __device__ __forceinline__ void load(const uint32_t* own, int band) {
+      if constexpr (S::kTokensAreRows) {
+        reinterpret_cast<float2&>(quads[0]) = *reinterpret_cast<const float2*>(own + band * S::kMaxWidth);
+      } else {
+#pragma unroll
+        for (int quad = 0; quad < kQuads; ++quad)
+          quads[quad] = reinterpret_cast<const float4*>(own)[4 * quad];
+      }
+    }
+
+    __device__ __forceinline__ float of_sum(int at) const {
+      if constexpr (S::kTokensAreRows) return at % 4 < 2 ? quads[0].x : quads[0].y;
+      const float4& quad = quads[at / 8 % kQuads];
+      return at / 4 % 2 ? (at % 2 ? quad.w : quad.z) : (at % 2 ? quad.y : quad.x);
+    }
+  };
+
+  // The tensor cores keep too few bits for long FP8 sums. While one warpgroup adds, the other multiplies, and
+  // all else that a step needs is done under a product.
   template <int kWidth>
   __device__ __forceinline__ void run_promoted(S::Sums& sums) {
     constexpr bool kScales = S::kMethod == Method::kBlocked;
-    constexpr int kQuads = ceil_div(kWidth, 16);
-    constexpr int kHeldQuads = lesser(kQuads, S::kBands == 1 ? 8 : 1);  // that the registers have room for
-#pragma unroll
-    for (int at = 0; at < S::kBands * kWidth / 2; ++at)
-      sums[at % S::kBands][at / S::kBands / 4][at / S::kBands % 4] = 0.f;
+    const int own_scale = S::kTokensAreRows ? warp_ * 16 + lane_id() / 4 * 2 : lane_id() % 4 * 4;
+    clear<kWidth>(sums);
     float part[kWidth / 8][4];
+    uint32_t stage = open_stage();
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const uint32_t stage = open_stage();
-      const float4* step_scales = nullptr;
-      float4 held[kHeldQuads];
+      const uint32_t opened = turn_.stage;
+      const uint32_t* own_scales;
 #pragma unroll
       for (int band = 0; band < S::kBands; ++band) {
+        const bool is_last = band == S::kBands - 1;
         hopper::pin(part);
         cute::warpgroup_arrive();
         start_band<kWidth>(part, stage, band, false);
         cute::warpgroup_commit_batch();
-        if (kScales && band == 0) {
-          const int block = S::kScaleBlocks > 1 ? warp_ / 4 : 0;
-          step_scales =
-              reinterpret_cast<const float4*>(open_scales(step) + block * S::kMaxWidth) + lane_id() % 4;
-#pragma unroll
-          for (int quad = 0; quad < kHeldQuads; ++quad) held[quad] = step_scales[4 * quad];
+        StepScales<kWidth> scales;
+        if constexpr (kScales) {
+          if (band == 0) own_scales = open_scales(step) + own_scale;
+          scales.load(own_scales, band);
+          if (is_last) close_scales(step + 1, step + 1 == steps_);
         }
+        if (is_last) turn_.advance(config_.stages);
+        if (is_last && step + 1 < steps_) stage = open_stage();
         cute::warpgroup_wait<0>();
         hopper::pin(part);
-        if (band == S::kBands - 1) release(turn_.stage);
+        if (is_last) release(opened);
 #pragma unroll
-        for (int group = 0; group < kWidth / 8; ++group) {
-          float4 quad{1.f, 1.f, 1.f, 1.f};
-          if (kScales) quad = group / 2 < kHeldQuads ? held[group / 2] : step_scales[4 * (group / 2)];
-          const float scales[] = {group % 2 ? quad.z : quad.x, group % 2 ? quad.w : quad.y};
-#pragma unroll
-          for (int at = 0; at < 4; ++at)
-            sums[band][group][at] = fmaf(part[group][at], scales[at % 2], sums[band][group][at]);
+        for (int at = 0; at < kWidth / 2; ++at) {
+          float& sum = sums[band][at / 4][at % 4];
+          sum = fmaf(part[at / 4][at % 4], kScales ? scales.of_sum(at) : 1.f, sum);
         }
       }
-      if (kScales) close_scales(step + 1, step + 1 == steps_);
-      turn_.advance(config_.stages);
+    }
+  }
+
+  // For a warpgroup whose rows have no tokens.
+  __device__ __forceinline__ void pass_steps() {
+#pragma unroll 1
+    for (int step = 0; step < steps_; ++step, turn_.advance(config_.stages)) {
+      open_scales(step);
+      close_scales(step + 1, step + 1 == steps_);
+      open_stage();
+      release(turn_.stage);
     }
   }
 
@@ -233,7 +280,8 @@ class Mainloop {
 
   const HopperConfig& config_;
   S& storage_;
-  const int32_t steps_, first_of_pair_, warp_;
+  const int32_t steps_, warp_;
+  const hopper::RemoteBarriers drained_;  // a lane for each CTA that fills the stages
   StageTurn turn_;
   S::ScaleTurn scale_turn_;
 };

@@ -96,7 +96,7 @@ class ScaleLoader {
 #pragma unroll
       for (int at = 0; at < kLoads; ++at) {
         const int32_t column = first + at * kRowsAtOnce;
-        if (column < S::kColumns) slot[column_slot_index(column)] = int4_terms(scales[at], zeros[at]);
+        if (column < S::kColumns) slot[row_slot_index(column)] = int4_terms(scales[at], zeros[at]);
       }
     }
   }
@@ -123,7 +123,8 @@ class ScaleLoader {
     for (int at = 0; at < kLoads * S::kScaleBlocks; ++at) {
       const int32_t token = first_row_ + at % kLoads * kRowsAtOnce;
       if (token >= tile.tokens) continue;
-      slot[at / kLoads * S::kMaxWidth + token_slot_index(token)] =
+      slot[at / kLoads * S::kMaxWidth +
+           (S::kTokensAreRows ? row_slot_index(token) : column_slot_index(token))] =
           __float_as_uint(of_tokens[at % kLoads] * of_weights[at / kLoads]);
     }
   }

@@ -55,13 +55,18 @@ struct Storage {
   static constexpr int kTokenLines = kShape.token_lines(), kScaleBlocks = kShape.scale_blocks();
   static constexpr int kSlotWords = kShape.slot_words(), kDumpPitch = kShape.dump_pitch();
   static constexpr int kHeaderBytes = kShape.header_bytes();
-  static constexpr bool kHasStepScales = has_step_scales(kMethod);
+  static constexpr bool kHasStepScales = has_step_scales(kMethod), kTokensAreRows = kShape.tokens_are_rows();
+  static constexpr int kEpilogueFactors = kShape.epilogue_factors();
 
   static constexpr int kConsumerWarps = 4 * kConsumers;
-  // Two consumers need the producers' registers, and only a whole warpgroup can give those up.
-  static constexpr bool kTradesRegisters = kConsumers == 2;
-  static constexpr int kProducerRegisters = kCtasPerSm == 1 ? 40 : kHasStepScales ? 48 : 32;
-  static constexpr int kConsumerRegisters = ((kCtasPerSm == 1 ? 504 : 240) - kProducerRegisters) / 2;
+  // Several consumers need the producers' registers, and only a whole warpgroup can give those up.
+  static constexpr bool kTradesRegisters = kConsumers > 1;
+  static constexpr int kProducerRegisters = kCtasPerSm == 1 && kConsumers == 2 ? 40
+                                            : kHasStepScales                   ? 48
+                                                                               : 32;
+  static constexpr int kLaunchRegisters = 512 / (kCtasPerSm * (kConsumers + 1)) / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kConsumers + 1) - kProducerRegisters) / kConsumers;
   static constexpr int kProducerWarps = kHasStepScales || kTradesRegisters ? 1 + kScaleWarps : 1;
   static constexpr int kThreads = (kConsumerWarps + kProducerWarps) * kWarpSize;
 
@@ -75,7 +80,7 @@ struct Storage {
   hopper::Ring<kTileSlots> tile_ring;
   hopper::Ring<2> scale_ring;
   Tile tiles[kTileSlots];
-  alignas(16) float token_scales[kConsumers][kMaxWidth];
+  alignas(16) float epilogue_factors[kConsumers][kEpilogueFactors];
   alignas(16) uint32_t step_scales[2][kScaleSlots][kHasStepScales ? kSlotWords : 1];
 
   // One warp calls it.
@@ -109,12 +114,10 @@ struct Storage {
   }
 };
 
-// Within 16 values, the order in which a lane finds its own side by side.
-KERNRT_HD constexpr int token_slot_index(int token) {
-  return (token & ~14) | (token & 6) << 1 | (token & 8) >> 2;
-}
+// Within 16 of WGMMA's rows, or of its columns, the order in which a lane finds its own side by side.
+KERNRT_HD constexpr int row_slot_index(int row) { return (row & ~15) | (row & 7) << 1 | (row & 8) >> 3; }
 KERNRT_HD constexpr int column_slot_index(int column) {
-  return (column & ~15) | (column & 7) << 1 | (column & 8) >> 3;
+  return (column & ~14) | (column & 6) << 1 | (column & 8) >> 2;
 }
 
 template <Element kElement>

@@ -73,6 +73,7 @@ struct Result {
 // What a test or a sweep forces. Zero leaves the choice to `choose`.
 struct Overrides {
   int32_t portable = 0;  // 1 for the kernels of other GPUs, on Hopper too
+  int32_t matvec = 0;    // 1 for that kernel, wherever it can run
   int32_t tile = 0;      // counts the tile shapes of the kernel that runs, from 1
   int32_t width = 0, split = 0, sharing = 0, ctas = 0;  // as in HopperConfig; sharing counts from 1
 };

@@ -1,0 +1,153 @@
+// Stores an aligned 16-bit result. It goes into shared memory a chunk of 64 columns by 64 tokens at a time,
+// and tensor copies take it from there under the next tile's products.
+#pragma once
+
+#include "kernels/common/tensor_core.cuh"
+#include "kernels/gemm/hopper_epilogue.cuh"
+
+namespace kernrt::gemm {
+
+template <class S>
+class Stager {
+ public:
+  __device__ explicit Stager(const Epilogue<S>& epilogue)
+      : epilogue_(epilogue),
+        params_(epilogue.arguments.params),
+        config_(epilogue.arguments.config),
+        warp_(epilogue.warp) {}
+
+  __device__ __forceinline__ void store(const Tile& tile, const S::Sums& sums) {
+    if constexpr (kScalesLast || S::kTokensAreRows)
+      epilogue_.write_shared_factors(epilogue_.storage.epilogue_factors[warp_ / 4]);
+    const bool is_half = params_.out.element == Element::kFloat16;
+    if constexpr (S::kTokensAreRows) {
+      is_half ? stage_rows<Half>(tile, sums) : stage_rows<BFloat16>(tile, sums);
+    } else if constexpr (is_16bit(S::kKind.x)) {
+      using T = Float16<S::kKind.x>;
+      const bool is_bare = !params_.bias && params_.alpha == 1.f;
+      is_bare ? stage_transposed<T, true>(tile, sums) : stage_transposed<T, false>(tile, sums);
+    } else {
+      is_half ? stage_transposed<Half, false>(tile, sums) : stage_transposed<BFloat16, false>(tile, sums);
+    }
+  }
+
+  // Shared memory must outlast the copies from it.
+  __device__ __forceinline__ void drain() const { cute::tma_store_wait<0>(); }
+
+ private:
+  static constexpr bool kScalesLast = Epilogue<S>::kScalesLast;
+
+  // Gives the address of a chunk that no copy reads any more.
+  __device__ __forceinline__ uint32_t open_chunk() {
+    if (config_.staged_chunks == 1) cute::tma_store_wait<0>();
+    if (config_.staged_chunks == 2) cute::tma_store_wait<1>();
+    cute::tma_store_wait<3>();
+    epilogue_.sync_warpgroup();
+    const uint32_t index = warp_ / 4 * config_.staged_chunks + (chunks_done_++ & (config_.staged_chunks - 1));
+    return shared_address(&epilogue_.storage) + S::kHeaderBytes + index * config_.chunk_bytes;
+  }
+
+  // Each warp has 16 of its tokens. Fewer are stored by hand, since a copy would overwrite the next group's.
+  __device__ __forceinline__ void close_chunk(const Tile& tile, uint32_t chunk, int first_token,
+                                              int first_column) const {
+    hopper::fence_for_wgmma();
+    epilogue_.sync_warpgroup();
+    const int32_t skipped = warp_ % 4 * kStoredTokens, tokens = tile.tokens - first_token - skipped;
+    const int32_t token = tile.first_token + first_token + skipped;
+    const int32_t column = tile.first_column + first_column;
+    const int lane = lane_id_afresh();
+    if (tokens >= kStoredTokens) {
+      if (lane == 0)
+        hopper::store_box(epilogue_.arguments.maps.out, {column, token, tile.batch},
+                          chunk + skipped * kLineBytes);
+    } else if (column + lane % 8 * 8 < params_.columns) {
+#pragma unroll 1
+      for (int row = lane / 8; row < tokens; row += 4) {
+        uint16_t* target =
+            static_cast<uint16_t*>(params_.out.data) + params_.out.offset(tile.batch, token + row, 0);
+        *reinterpret_cast<uint4*>(target + column + lane % 8 * 8) =
+            shared_at<uint4>(chunk + (skipped + row) * kLineBytes + 16 * (lane % 8 ^ row % 8));
+      }
+    }
+    __syncwarp();
+    cute::tma_store_arrive();
+  }
+
+  template <class T, bool kIsBare>
+  __device__ __forceinline__ void stage_transposed(const Tile& tile, const S::Sums& sums) {
+    const int lane = lane_id_afresh(), tokens = uniform(tile.tokens);
+    const uint32_t own_row =
+        (lane / 16 * 8 + lane % 8) * kLineBytes + 16 * ((warp_ % 4 * 2 + lane / 8 % 2) ^ lane % 8);
+    const float2* own_scales =
+        reinterpret_cast<const float2*>(epilogue_.storage.epilogue_factors[warp_ / 4]) + lane % 4;
+#pragma unroll
+    for (int band = 0; band < S::kBands; ++band) {
+      float column_scales[2], biases[2];
+#pragma unroll
+      for (int half = 0; half < 2 && !kIsBare; ++half) {
+        const int owner = 16 * band + 8 * half + lane / 4;
+        column_scales[half] = kScalesLast ? __shfl_sync(kAllLanes, epilogue_.column_scale, owner) : 1.f;
+        biases[half] = __shfl_sync(kAllLanes, epilogue_.bias(), owner);
+      }
+#pragma unroll
+      for (int first = 0; first < S::kMaxWidth; first += kChunkTokens) {
+        if (first >= tokens) break;
+        const uint32_t chunk = open_chunk();
+#pragma unroll
+        for (int token = first; token < lesser(first + kChunkTokens, S::kMaxWidth); token += kStoredTokens) {
+          if (token >= tokens) break;
+          uint32_t pairs[4];
+#pragma unroll
+          for (int at = 0; at < 4; ++at) {
+            const int group = token / 8 + at / 2, half = at % 2;
+            float low = epilogue_.to_real(sums[band][group][2 * half]),
+                  high = epilogue_.to_real(sums[band][group][2 * half + 1]);
+            if constexpr (!kIsBare) {
+              const float2 scales =
+                  kScalesLast ? own_scales[4 * group] : float2{params_.alpha, params_.alpha};
+              low = finish(low, scales.x, column_scales[half], biases[half]);
+              high = finish(high, scales.y, column_scales[half], biases[half]);
+            }
+            pairs[at] = pack_pair<T>(low, high);
+          }
+          store_matrices_transposed(chunk + own_row + (token - first) * kLineBytes, pairs);
+        }
+        close_chunk(tile, chunk, first, (warp_ / 4 * S::kBands + band) * kBandColumns);
+      }
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void stage_rows(const Tile& tile, const S::Sums& sums) {
+    const int lane = lane_id_afresh(), first_token = warp_ / 4 * kChunkTokens;
+    const uint32_t own_row = (warp_ % 4 * 16 + lane % 16) * kLineBytes + 16 * (lane / 16 ^ lane % 8);
+    const float2* own_biases =
+        reinterpret_cast<const float2*>(epilogue_.storage.epilogue_factors[warp_ / 4]) + lane % 4;
+#pragma unroll
+    for (int first = 0; first < S::kColumns; first += kBandColumns) {
+      const uint32_t chunk = open_chunk();
+#pragma unroll
+      for (int column = first; column < first + kBandColumns; column += 16) {
+        uint32_t pairs[4];
+#pragma unroll
+        for (int at = 0; at < 4; ++at) {
+          const int group = column / 8 + at / 2;
+          const float* own = sums[column / kBlock][group % (kBlock / 8)] + at % 2 * 2;
+          const float2 biases = own_biases[4 * group];
+          pairs[at] = pack_pair<T>(finish(own[0], params_.alpha, 1.f, biases.x),
+                                   finish(own[1], params_.alpha, 1.f, biases.y));
+        }
+        store_matrices(chunk + (own_row ^ 2 * (column - first)), pairs);
+      }
+      close_chunk(tile, chunk, first_token, first);
+    }
+  }
+
+  const Epilogue<S>& epilogue_;
+  const Params& params_;
+  const HopperConfig& config_;
+  const int warp_;
+  uint32_t chunks_done_ = 0;
+};
+
+}  // namespace kernrt::gemm
