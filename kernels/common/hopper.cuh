@@ -39,7 +39,7 @@ class RemoteBarriers {
       asm("mapa.shared::cluster.u32 %0, %1, %2;"
           : "=r"(address)
           : "r"(cute::cast_smem_ptr_to_uint(barriers)), "r"(rank));
-    address_ = __shfl_sync(kAllLanes, address, lane_id());  // or ptxas works it out again for each arrival
+    address_ = opaque(address);
   }
 
   __device__ void arrive(uint32_t index) const {

@@ -63,6 +63,11 @@ __device__ __forceinline__ T uniform(T value) {
   return __shfl_sync(kAllLanes, value, 0);
 }
 
+// Hides where a lane's value came from, or ptxas would work it out again at each use to spare its register.
+__device__ __forceinline__ uint32_t opaque(uint32_t value) {
+  return __shfl_sync(kAllLanes, value, lane_id());
+}
+
 __device__ __forceinline__ int warp_id() { return uniform(threadIdx.x / kWarpSize); }
 
 struct LaunchShape {

@@ -12,6 +12,27 @@ __device__ __forceinline__ float load_factor(const Factors& factors, int64_t off
   return load_float(factors.data, offset, static_cast<DType>(factors.element));
 }
 
+// In place of absent factors.
+static __device__ const float kAbsentScale = 1.f;
+static __device__ const int8_t kAbsentZeroPoint = kDefaultZeroPoint;
+
+// Factors along one axis, at the cost of one instruction an address. See has_narrow_strides.
+template <class T>
+class FactorLine {
+ public:
+  __device__ FactorLine(const Factors& factors, int64_t offset, int64_t stride)
+      : first_(static_cast<const T*>(factors.data) + offset), stride_(static_cast<int32_t>(stride)) {
+    if constexpr (std::is_same_v<T, float>) first_ = factors ? first_ : &kAbsentScale;
+    if constexpr (std::is_same_v<T, int8_t>) first_ = factors ? first_ : &kAbsentZeroPoint;
+  }
+
+  __device__ const T& operator[](int32_t index) const { return first_[int64_t{index} * stride_]; }
+
+ private:
+  const T* first_;
+  int32_t stride_;
+};
+
 // In two halves, since converting a value waits for its load. An absent bias is 0.
 __device__ __forceinline__ uint32_t load_bias_bits(const Factors& bias, int32_t matrix, int32_t column) {
   uint32_t bits = 0;

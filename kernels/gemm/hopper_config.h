@@ -105,6 +105,7 @@ struct HopperConfig {
   int32_t stages;
   int32_t token_box, weight_box;  // rows of one tensor copy
   int32_t early_steps;            // whose weights are prefetched while the predecessor runs
+  bool releases_early;            // a stage is freed before the next is waited for, as memory is the bound
   bool streams_weights;           // they are read once
 
   // Without staging the sums are dumped over the stages, so each cluster can take one unit only.

@@ -7,6 +7,7 @@
 
 #include "kernels/gemm/hopper.cuh"
 #include "kernels/gemm/hopper_dumper.cuh"
+#include "kernels/gemm/hopper_loader.cuh"
 #include "kernels/gemm/hopper_mainloop.cuh"
 #include "kernels/gemm/hopper_scales.cuh"
 #include "kernels/gemm/hopper_stager.cuh"
@@ -36,18 +37,11 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm)
   extern __shared__ __align__(1024) char shared[];
   auto& storage = *reinterpret_cast<S*>(shared);
   const HopperConfig& config = arguments.config;
-  const Role role(config, rank_in_cluster());
   const int warp = warp_id();
-  if (warp == 0) storage.init(config);
-  if (threadIdx.x == kWarpSize) {
-    cute::prefetch_tma_descriptor(&arguments.maps.weight);
-    cute::prefetch_tma_descriptor(&arguments.maps.x);
-    if (config.staged_chunks) cute::prefetch_tma_descriptor(&arguments.maps.out);
-  }
-  __syncthreads();
-  if (config.pair > 1) sync_cluster_after_reads();
-
+  const Role role(config, rank_in_cluster());
   if (warp < S::kConsumerWarps) {
+    if (warp < 4) storage.init(arguments, warp);
+    S::wait_for_init(config);
     if constexpr (S::kTradesRegisters) cutlass::arch::warpgroup_reg_alloc<S::kConsumerRegisters>();
     consume(arguments, storage, role, warp);
   } else {
@@ -57,6 +51,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm)
     } else if constexpr (S::kHasStepScales) {
       ScaleLoader<S>(arguments, storage, role, warp - S::kConsumerWarps - 1).run();
     } else {
+      S::wait_for_init(config);
       wait_for_predecessor();
     }
   }

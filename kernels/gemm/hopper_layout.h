@@ -22,7 +22,8 @@ inline bool suits_hopper(const Params& params) {
   const Factors& scale = params.weight_scale;
   if (params.blocked && (is_coarse(params) || (scale.row_stride != 0 && 1 << scale.row_shift != kBlock)))
     return false;
-  return params.x.element != Element::kFloat32 && params.depth > 0 && params.matrices > 0 &&
+  return params.x.element != Element::kFloat32 && params.depth > 0 && has_narrow_strides(params) &&
+         params.matrices > 0 &&
          max_token_tiles(params, 8) <= kMostUnits / ceil_div(params.columns, kBandColumns) &&
          can_be_mapped(params.x, params.tokens, params.depth) &&
          can_be_mapped(params.weight, params.columns, params.depth);
@@ -126,6 +127,7 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
   const int32_t rows_of_a_matrix = params.indptr ? params.tokens / greater(params.groups, 1) : params.tokens;
   const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
   config.streams_weights = rows_of_a_matrix <= lesser(config.unit_width(), 128) && !shares_matrix;
+  config.releases_early = config.width * shape.bands < 256;
   constexpr int64_t kEarlyBytes = 8 << 20;
   config.early_steps = static_cast<int32_t>(
       ceil_div(kEarlyBytes, int64_t{config.clusters} * config.cluster() * shape.weight_bytes()));

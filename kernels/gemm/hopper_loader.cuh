@@ -15,26 +15,27 @@ class Loader {
 
   __device__ __forceinline__ void run() {
     const bool is_grouped = static_cast<bool>(arguments_.params.indptr);
-    if (is_grouped) wait_for_predecessor();
+    uint32_t unit = cluster_index();
+    Tile tile{};
+    if (!is_grouped) {
+      tile = dense_tile(arguments_.params, config_, unit, role_.member);
+      if (tile.first_token == 0) prefetch_weights(tile);
+    }
+    S::wait_for_init(config_);
+    wait_for_predecessor();
     SegmentCursor cursor;
-    typename S::TileTurn turn;
-    for (uint32_t unit = cluster_index();; unit += config_.clusters, turn = turn.next()) {
-      Tile tile{.tokens = kNoMoreTiles};
-      if (unit < config_.units) {
-        if (is_grouped) [[unlikely]] {
-          tile = grouped_tile(cursor, unit);
-        } else {
-          tile = dense_tile(arguments_.params, config_, unit, role_.member);
-        }
+    for (typename S::TileTurn turn;; unit += config_.clusters, turn = turn.next()) {
+      if (unit >= config_.units) {
+        tile.tokens = kNoMoreTiles;
+      } else if (is_grouped) [[unlikely]] {
+        tile = grouped_tile(cursor, unit);
+      } else if (unit != cluster_index()) [[unlikely]] {
+        tile = dense_tile(arguments_.params, config_, unit, role_.member);
       }
       storage_.tile_ring.wait_drained(turn);
       if (cute::elect_one_sync()) {
         storage_.tiles[turn.stage()] = tile;
         storage_.tile_ring.mark_filled_by_lanes(turn);
-      }
-      if (!is_grouped && unit == cluster_index()) {
-        if (config_.early_steps > 0 && tile.first_token == 0) prefetch_weights(tile);
-        wait_for_predecessor();
       }
       if (tile.tokens == kNoMoreTiles) break;
       if (tile.matrix < 0) continue;

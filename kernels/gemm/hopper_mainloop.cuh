@@ -9,7 +9,7 @@
 
 #include "kernels/common/tensor_core.cuh"
 #include "kernels/gemm/hopper_products.cuh"
-#include "kernels/gemm/int4.cuh"
+#include "kernels/gemm/hopper_scales.cuh"
 
 namespace kernrt::gemm {
 
@@ -21,7 +21,8 @@ class Mainloop {
         storage_(storage),
         steps_(role.steps),
         warp_(warp),
-        drained_(storage.drained, role.part * config.pair + lane_id(), lane_id() < config.pair) {}
+        drained_(storage.drained, role.part * config.pair + lane_id(), lane_id() < config.pair),
+        scales_(storage, own_scale_word(warp)) {}
 
   __device__ __forceinline__ void run(S::Sums& sums, int32_t tokens) {
     __builtin_assume(steps_ > 0);
@@ -30,6 +31,7 @@ class Mainloop {
     } else {
       run_between<kLeastWidth, S::kMaxWidth>(sums, tokens);
     }
+    if constexpr (S::kHasStepScales) scales_.end_tile();
   }
 
  private:
@@ -37,6 +39,13 @@ class Mainloop {
   static constexpr int kLeastWidth = fitting_width(1, kKind.coarse());
   static constexpr int kSlices = 4;  // WGMMAs to a line
   static constexpr int kBandBytes = kBandColumns * S::kWeightRowBytes;
+
+  __device__ static int first_column(int warp) { return warp / 4 * S::kBands * kBandColumns + warp % 4 * 16; }
+
+  __device__ static int own_scale_word(int warp) {
+    if (S::kMethod == Method::kDequantised) return first_column(warp) + lane_id() / 4 * 2;
+    return S::kTokensAreRows ? warp * 16 + lane_id() / 4 * 2 : lane_id() % 4 * 4;
+  }
 
   template <int kLeast, int kMost>
   __device__ __forceinline__ void run_between(S::Sums& sums, int32_t tokens) {
@@ -48,7 +57,8 @@ class Mainloop {
     } else if constexpr (S::kMethod == Method::kPlain) {
       run_plain<kMost>(sums);
     } else if constexpr (S::kMethod == Method::kDequantised) {
-      run_dequantised<kMost>(sums);
+      config_.slots_per_step == 1 ? run_dequantised<kMost, 1>(sums)
+                                  : run_dequantised<kMost, kScaleSlots>(sums);
     } else {
       run_promoted<kMost>(sums);
     }
@@ -104,7 +114,7 @@ class Mainloop {
     }
   }
 
-  // One step's products are always in flight behind the next.
+  // Unless stages are released early, one step's products are always in flight behind the next.
   template <int kWidth>
   __device__ __forceinline__ void run_plain(S::Sums& sums) {
     uint32_t previous = 0;
@@ -116,26 +126,20 @@ class Mainloop {
 #pragma unroll
       for (int band = 0; band < S::kBands; ++band) start_band<kWidth>(sums[band], stage, band, step > 0);
       cute::warpgroup_commit_batch();
-      cute::warpgroup_wait<1>();
-      if (step > 0) release(previous);
-      previous = turn_.stage;
+      const uint32_t opened = turn_.stage;
       turn_.advance(config_.stages);
+      if (config_.releases_early) {
+        cute::warpgroup_wait<0>();
+        release(opened);
+      } else {
+        cute::warpgroup_wait<1>();
+        if (step > 0) release(previous);
+      }
+      previous = opened;
     }
     cute::warpgroup_wait<0>();
     pin_sums<kWidth>(sums);
-    release(previous);
-  }
-
-  // Gives the first of a step's slots.
-  __device__ __forceinline__ const uint32_t* open_scales(uint32_t slot) const {
-    if (slot % kScaleSlots == 0) storage_.scale_ring.wait_filled(scale_turn_);
-    return storage_.step_scales[scale_turn_.stage()][slot % kScaleSlots];
-  }
-
-  __device__ __forceinline__ void close_scales(uint32_t next_slot, bool is_last) {
-    if (next_slot % kScaleSlots != 0 && !is_last) return;
-    storage_.scale_ring.mark_drained_by_lanes(scale_turn_);
-    scale_turn_ = scale_turn_.next();
+    if (!config_.releases_early) release(previous);
   }
 
   // A lane's scales of one band and step.
@@ -144,13 +148,12 @@ class Mainloop {
     static constexpr int kQuads = S::kTokensAreRows ? 1 : ceil_div(kWidth, 16);
     float4 quads[kQuads];
 
-    __device__ __forceinline__ void load(const uint32_t* own, int band) {
+    __device__ __forceinline__ void load(uint32_t own, int band) {
       if constexpr (S::kTokensAreRows) {
-        reinterpret_cast<float2&>(quads[0]) = *reinterpret_cast<const float2*>(own + band * S::kMaxWidth);
+        reinterpret_cast<float2&>(quads[0]) = shared_at<float2>(own + 4 * band * S::kMaxWidth);
       } else {
 #pragma unroll
-        for (int quad = 0; quad < kQuads; ++quad)
-          quads[quad] = reinterpret_cast<const float4*>(own)[4 * quad];
+        for (int quad = 0; quad < kQuads; ++quad) quads[quad] = shared_at<float4>(own + 64 * quad);
       }
     }
 
@@ -166,14 +169,16 @@ class Mainloop {
   template <int kWidth>
   __device__ __forceinline__ void run_promoted(S::Sums& sums) {
     constexpr bool kScales = S::kMethod == Method::kBlocked;
-    const int own_scale = S::kTokensAreRows ? warp_ * 16 + lane_id() / 4 * 2 : lane_id() % 4 * 4;
     clear<kWidth>(sums);
     float part[kWidth / 8][4];
-    uint32_t stage = open_stage();
+    // That holds a stage for longer, which only pays where arithmetic is the bound.
+    constexpr bool kOpensAhead = S::kBands * kWidth > 192;
+    uint32_t stage = kOpensAhead ? open_stage() : 0;
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
+      if (!kOpensAhead) stage = open_stage();
       const uint32_t opened = turn_.stage;
-      const uint32_t* own_scales;
+      uint32_t own_scales;
 #pragma unroll
       for (int band = 0; band < S::kBands; ++band) {
         const bool is_last = band == S::kBands - 1;
@@ -183,12 +188,12 @@ class Mainloop {
         cute::warpgroup_commit_batch();
         StepScales<kWidth> scales;
         if constexpr (kScales) {
-          if (band == 0) own_scales = open_scales(step) + own_scale;
+          if (band == 0) own_scales = scales_.open();
           scales.load(own_scales, band);
-          if (is_last) close_scales(step + 1, step + 1 == steps_);
+          if (is_last) scales_.close(1);
         }
         if (is_last) turn_.advance(config_.stages);
-        if (is_last && step + 1 < steps_) stage = open_stage();
+        if (is_last && kOpensAhead && step + 1 < steps_) stage = open_stage();
         cute::warpgroup_wait<0>();
         hopper::pin(part);
         if (is_last) release(opened);
@@ -205,8 +210,8 @@ class Mainloop {
   __device__ __forceinline__ void pass_steps() {
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step, turn_.advance(config_.stages)) {
-      open_scales(step);
-      close_scales(step + 1, step + 1 == steps_);
+      scales_.open();
+      scales_.close(1);
       open_stage();
       release(turn_.stage);
     }
@@ -214,21 +219,19 @@ class Mainloop {
 
   // A piece is half a step of one band. The next is dequantised while it multiplies. ptxas would serialise a
   // product from registers that is in flight at the loop's end.
-  template <int kWidth>
+  template <int kWidth, int kSlots>
   __device__ __forceinline__ void run_dequantised(S::Sums& sums) {
     using T = Float16<kKind.x>;
     constexpr int kPieces = 2 * S::kBands;
-    const int lane = lane_id(), first_column = warp_ / 4 * S::kBands * kBandColumns + warp_ % 4 * 16;
+    const int lane = lane_id();
     // Rows of 64 bytes are swizzled in pairs. This is for a step's first half, and the second differs in one
     // bit.
     const uint32_t own_words =
-        (first_column + lane % 16) * S::kWeightRowBytes + 16 * (lane / 16 ^ lane / 2 % 4);
-    const uint32_t run_stride = config_.slots_per_step > 1 ? S::kSlotWords : 0;
-    uint32_t weights[2][kSlices][4], stage;
-    const uint32_t* step_terms;
-    auto dequantise = [&](int step, int piece) __attribute__((always_inline)) {
+        opaque((first_column(warp_) + lane % 16) * S::kWeightRowBytes + 16 * (lane / 16 ^ lane / 2 % 4));
+    uint32_t weights[2][kSlices][4], stage, own_terms;
+    auto dequantise = [&](int piece) __attribute__((always_inline)) {
       if (piece == 0) {
-        step_terms = open_scales(step * config_.slots_per_step) + first_column + lane / 4 * 2;
+        own_terms = scales_.open();
         stage = open_stage();
       }
       const int half = piece / S::kBands, band = piece % S::kBands;
@@ -236,8 +239,8 @@ class Mainloop {
       load_matrices(words, stage + band * kBandBytes + (own_words ^ 32 * half));
 #pragma unroll
       for (int run = 0; run < 2; ++run) {
-        const uint2 terms =
-            *reinterpret_cast<const uint2*>(step_terms + (2 * half + run) * run_stride + band * kBandColumns);
+        const uint2 terms = shared_at<uint2>(
+            own_terms + 4 * ((2 * half + run) % kSlots * S::kSlotWords + band * kBandColumns));
 #pragma unroll
         for (int at = 0; at < 8; ++at) {
           weights[piece % 2][2 * run + at / 4][at % 4] =
@@ -246,7 +249,8 @@ class Mainloop {
       }
       hopper::pin(weights[piece % 2]);
     };
-    dequantise(0, 0);
+    clear<kWidth>(sums);
+    dequantise(0);
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
       const uint32_t opened = turn_.stage;
@@ -260,16 +264,15 @@ class Mainloop {
 #pragma unroll
         for (int slice = 0; slice < kSlices; ++slice) {
           start_product<kKind, kWidth>(sums[band], weights[piece % 2][slice],
-                                       tokens.at(slice_offset(slice, false)),
-                                       step > 0 || half > 0 || slice > 0);
+                                       tokens.at(slice_offset(slice, false)), true);
         }
         cute::warpgroup_commit_batch();
         if (piece + 1 < kPieces) {
-          dequantise(step, piece + 1);
+          dequantise(piece + 1);
         } else {
-          close_scales((step + 1) * config_.slots_per_step, step + 1 == steps_);
+          scales_.close(kSlots);
           turn_.advance(config_.stages);
-          if (step + 1 < steps_) dequantise(step + 1, 0);
+          if (step + 1 < steps_) dequantise(0);
         }
         cute::warpgroup_wait<0>();
         pin_first<kWidth>(sums[band]);
@@ -282,8 +285,8 @@ class Mainloop {
   S& storage_;
   const int32_t steps_, warp_;
   const hopper::RemoteBarriers drained_;  // a lane for each CTA that fills the stages
+  ScaleReader<S> scales_;
   StageTurn turn_;
-  S::ScaleTurn scale_turn_;
 };
 
 }  // namespace kernrt::gemm

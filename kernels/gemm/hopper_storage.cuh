@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/async_copy.cuh"
+#include "kernels/common/cluster.cuh"
 #include "kernels/common/hopper.cuh"
 #include "kernels/gemm/hopper_config.h"
 
@@ -83,18 +84,36 @@ struct Storage {
   alignas(16) float epilogue_factors[kConsumers][kEpilogueFactors];
   alignas(16) uint32_t step_scales[2][kScaleSlots][kHasStepScales ? kSlotWords : 1];
 
-  // One warp calls it.
-  __device__ void init(const HopperConfig& config) {
+  // The first four warps call it. A warp sets up one barrier at a time, however many lanes ask.
+  __device__ __forceinline__ void init(const Arguments& arguments, int warp) {
     static_assert(sizeof(Storage) <= kHeaderBytes);
-    if (lane_id() < kMaxStages) {
-      filled[lane_id()].init(1);
-      drained[lane_id()].init(kConsumerWarps * (kMethod == Method::kDequantised ? kWarpSize : config.pair));
-    } else if (lane_id() == kMaxStages) {
+    if (!cute::elect_one_sync()) return;
+    if (warp == 3) {
+      cute::prefetch_tma_descriptor(&arguments.maps.weight);
+      cute::prefetch_tma_descriptor(&arguments.maps.x);
+      if (arguments.config.staged_chunks) cute::prefetch_tma_descriptor(&arguments.maps.out);
+      return;
+    }
+    if (warp == 0) {
+#pragma unroll
+      for (hopper::Barrier& barrier : filled) barrier.init(1);
+    } else if (warp == 1) {
+      const int arrivals =
+          kConsumerWarps * (kMethod == Method::kDequantised ? kWarpSize : arguments.config.pair);
+#pragma unroll
+      for (hopper::Barrier& barrier : drained) barrier.init(arrivals);
+    } else {
       tile_ring.init(1, kConsumerWarps + (kHasStepScales ? kScaleWarps : 0));
       if (kHasStepScales) scale_ring.init(kScaleWarps * kWarpSize, kConsumerWarps);
     }
     cutlass::arch::fence_barrier_init();
     hopper::fence_for_wgmma();
+  }
+
+  // Every warp calls it before it uses a barrier, once it has done what it can without.
+  __device__ __forceinline__ static void wait_for_init(const HopperConfig& config) {
+    cutlass::arch::NamedBarrier::sync(kThreads, kConsumers + 1);
+    if (config.pair > 1) sync_cluster_after_reads();
   }
 
   __device__ uint32_t stages_address(const HopperConfig& config) const {

@@ -1,48 +1,38 @@
-// The kernel for a token or a few, on every GPU, and when it is the one to run.
+// The kernel for 4-bit weights and a token or a few, on every GPU, and when it is the one to run.
 #pragma once
-
-#include <initializer_list>
 
 #include "kernels/gemm/params.h"
 
 namespace kernrt::gemm {
 
-inline constexpr int kMatvecColumns = 16, kMatvecTokens = 8;
+inline constexpr int kMatvecColumns = 16, kMatvecTokens = 8;  // at most, of a CTA
 
 struct MatvecConfig {
-  int32_t warps;                    // 4 or 8
-  int32_t early_ctas, early_bytes;  // that prefetch while the predecessor runs, and how much of each row
+  int32_t warps;                      // 4 or 8
+  int32_t ctas, columns, wider_ctas;  // the first CTAs take one column more
+  int32_t early_ctas, early_bytes;    // that prefetch while the predecessor runs, and how much of each row
 };
-
-inline int64_t weight_row_bytes(const Params& params) {
-  return int64_t{params.depth} * bits_of(params.weight.element) / 8;
-}
 
 // Its order of summation is its own, so it cannot serve batch_invariant.
 inline bool suits_matvec(const Params& params) {
-  auto is_in_packs = [](const Operand& operand) {
-    return !operand.transposed && (reinterpret_cast<uintptr_t>(operand.data) | operand.line_bytes) % 16 == 0;
-  };
-  for (const Factors* factors : {&params.x_scale, &params.weight_scale, &params.weight_zero}) {
-    if (factors->block_stride != static_cast<int32_t>(factors->block_stride)) return false;
-  }
-  return params.tokens <= kMatvecTokens && params.batches == 1 && !params.indptr && !params.batch_invariant &&
-         params.x.element != Element::kFloat32 && is_in_packs(params.x) && is_in_packs(params.weight) &&
-         params.depth > 0 && params.depth < (1 << 28) && weight_row_bytes(params) % 16 == 0;
+  return params.weight.element == Element::kInt4 && params.tokens <= kMatvecTokens && params.batches == 1 &&
+         !params.indptr && !params.batch_invariant && params.depth > 0 && params.depth < (1 << 28) &&
+         has_narrow_strides(params);
 }
 
-inline bool prefers_matvec(const Params& params, const Gpu& gpu) {
-  return gpu.arch != 90 || params.tokens <= 2;
-}
+// Each further token costs it a pass through L1.
+inline bool prefers_matvec(const Params& params) { return params.tokens <= 4; }
 
+// Instructions bound it, so every SM gets equally many CTAs.
 inline MatvecConfig configure_matvec(const Params& params, const Gpu& gpu) {
-  constexpr int64_t kEarlyBytes = 8 << 20;
-  const int64_t row_bytes = weight_row_bytes(params);
-  const int32_t early_ctas = lesser(ceil_div(params.columns, kMatvecColumns), 2 * gpu.sm_count);
-  return {.warps = 8,
-          .early_ctas = early_ctas,
-          .early_bytes =
-              static_cast<int32_t>(lesser(row_bytes, kEarlyBytes / (early_ctas * kMatvecColumns) / 16 * 16))};
+  const int32_t ctas =
+      lesser(round_up(ceil_div(params.columns, kMatvecColumns), gpu.sm_count), params.columns);
+  return {.warps = ctas > 3 * gpu.sm_count ? 4 : 8,
+          .ctas = ctas,
+          .columns = params.columns / ctas,
+          .wider_ctas = params.columns % ctas,
+          .early_ctas = 3 * gpu.sm_count,
+          .early_bytes = lesser(params.depth / 2, 512)};
 }
 
 void run_matvec(const Params& params, const MatvecConfig& config, const Stream& stream);

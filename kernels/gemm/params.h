@@ -115,6 +115,15 @@ struct Params {
   }
 };
 
+// Whether the strides of the scales and zero points, within a matrix, fit 32 bits.
+inline bool has_narrow_strides(const Params& params) {
+  auto are_narrow = [](const Factors& factors) {
+    return factors.row_stride == static_cast<int32_t>(factors.row_stride) &&
+           factors.block_stride == static_cast<int32_t>(factors.block_stride);
+  };
+  return are_narrow(params.x_scale) && are_narrow(params.weight_scale) && are_narrow(params.weight_zero);
+}
+
 // `token_scale` is alpha * x_scale.
 KERNRT_HD float finish(float sum, float token_scale, float column_scale, float bias) {
   return __builtin_fmaf(sum * token_scale, column_scale, bias);

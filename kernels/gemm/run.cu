@@ -9,7 +9,7 @@ void run_cuda(const Params& params, const Stream& stream) {
   if (params.batches == 0 || params.tokens == 0 || params.columns == 0) return;
   const Overrides& forced = params.overrides;
   const bool is_free = !forced.portable && !forced.tile && !forced.matvec;
-  if (suits_matvec(params) && (forced.matvec || (is_free && prefers_matvec(params, stream.gpu))))
+  if (suits_matvec(params) && (forced.matvec || (is_free && prefers_matvec(params))))
     return run_matvec(params, configure_matvec(params, stream.gpu), stream);
   const bool tries_hopper = stream.gpu.arch == 90 && !params.overrides.portable && suits_hopper(params);
   if (!tries_hopper || !run_hopper(params, choose(params, stream.gpu), stream)) run_portable(params, stream);
