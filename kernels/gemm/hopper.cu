@@ -5,13 +5,13 @@ namespace kernrt::gemm {
 namespace {
 
 bool map_operand(CUtensorMap& map, const Operand& operand, int64_t matrices, int64_t rows, int64_t depth,
-                 int box_rows, int row_bytes) {
+                 int box_rows, int row_bytes, bool fetches_256_bytes = false) {
   const int bytes = ceil_div(bits_of(operand.element), 8);
   if (operand.element == Element::kInt4) depth /= 2;
   const int box_depth = row_bytes / bytes;
   const hopper::MapAxis matrix{operand.matrix_bytes ? matrices : 1, operand.matrix_bytes / bytes, 1};
   const hopper::MapFormat format{
-      .element_bytes = bytes, .swizzle_bytes = row_bytes, .fetches_256_bytes = false};
+      .element_bytes = bytes, .swizzle_bytes = row_bytes, .fetches_256_bytes = fetches_256_bytes};
   if (operand.transposed) {
     return hopper::encode_map(map, operand.data,
                               {{rows, 1, box_rows}, {depth, operand.line_bytes / bytes, box_depth}, matrix},
@@ -38,7 +38,7 @@ bool run_hopper(const Params& params, const HopperConfig& config, const Stream& 
   if (!map_operand(maps.x, params.x, params.batches, params.tokens, params.depth, config.token_box,
                    kLineBytes) ||
       !map_operand(maps.weight, params.weight, matrices, params.columns, params.depth, config.weight_box,
-                   config.shape.weight_row_bytes()) ||
+                   config.shape.weight_row_bytes(), config.fetches_256_bytes) ||
       (config.staged_chunks && !map_out(maps.out, params))) {
     return false;
   }

@@ -106,6 +106,7 @@ struct HopperConfig {
   int32_t token_box, weight_box;  // rows of one tensor copy
   int32_t early_steps;            // whose weights are prefetched while the predecessor runs
   bool releases_early;            // a stage is freed before the next is waited for, as memory is the bound
+  bool fetches_256_bytes;         // for each miss in L2
   bool streams_weights;           // they are read once
 
   // Without staging the sums are dumped over the stages, so each cluster can take one unit only.

@@ -62,11 +62,29 @@ inline Choice made_possible(Choice choice, const Params& params) {
   return choice;
 }
 
-// That run at once. A cluster's CTAs share one of the GPU's groups of 10 to 18 SMs, and how those are cut
-// differs from card to card. This holds for all, so that all give the same bits.
+// That run at once. A cluster's CTAs share one of the GPU's groups of SMs, and how those are cut differs from
+// card to card. These shares are fixed rather than asked of the driver, so that all H100s give the same bits.
 inline int32_t resident_clusters(const Gpu& gpu, int ctas_per_sm, int cluster) {
-  const int unusable = cluster <= 2 ? 0 : cluster <= 4 ? 12 : 18;
-  return greater(1, (gpu.sm_count * ctas_per_sm - unusable) / cluster);
+  constexpr int kUsablePercent[kMaxCluster] = {100, 100, 88, 91, 83, 78, 75, 85};
+  return greater(1, gpu.sm_count * ctas_per_sm * kUsablePercent[cluster - 1] / (100 * cluster));
+}
+
+inline int32_t shared_bytes_of(const TileShape& shape) {
+  constexpr int kReservedBytes = 1024;  // for each CTA
+  return (kMostSharedBytes + kReservedBytes) / shape.ctas_per_sm - kReservedBytes;
+}
+
+// Only the GPU knows the groups' sizes, so they count as equal.
+inline int32_t busy_segments(const Params& params) {
+  return params.indptr ? clamped(params.groups, 1, params.tokens) : params.batches;
+}
+inline int32_t typical_tokens(const Params& params) {
+  return params.indptr ? ceil_div(params.tokens, busy_segments(params)) : params.tokens;
+}
+
+inline int64_t bytes_of_weights(const Params& params) {
+  const int64_t matrices = params.weight.matrix_bytes ? busy_segments(params) : 1;
+  return matrices * (int64_t{params.columns} * params.depth * bits_of(params.weight.element) / 8);
 }
 
 // All but the stages.
@@ -94,13 +112,36 @@ inline HopperConfig divide_work(const Params& params, const Gpu& gpu, const Choi
 }
 
 inline void fit_stages(HopperConfig& config) {
-  constexpr int kReservedBytes = 1024;  // for each CTA
-  const int room = (kMostSharedBytes + kReservedBytes) / config.shape.ctas_per_sm - kReservedBytes;
   const TileShape& shape = config.shape;
   config.stage_bytes = shape.weight_bytes() + shape.token_lines() * config.width * kLineBytes;
   config.chunk_bytes = clamped(config.width, kStoredTokens, kChunkTokens) * kLineBytes;
   config.stages_offset = shape.header_bytes() + shape.consumers * config.staged_chunks * config.chunk_bytes;
-  config.stages = lesser(kMaxStages, (room - config.stages_offset) / config.stage_bytes);
+  config.stages = lesser(kMaxStages, (shared_bytes_of(shape) - config.stages_offset) / config.stage_bytes);
+}
+
+// How the weights come from memory. None of this changes a bit of the result.
+inline void pace_weights(HopperConfig& config, const Params& params) {
+  constexpr int64_t kMegabyte = 1 << 20;
+  const bool is_int4 = config.shape.method == Method::kDequantised;
+  const int32_t tokens = typical_tokens(params);
+  const int64_t all_bytes = bytes_of_weights(params);
+  const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
+  config.streams_weights = !shares_matrix && tokens <= (params.indptr ? 128 : 320);
+  config.fetches_256_bytes =
+      config.streams_weights && config.split == 1 && !is_int4 && all_bytes >= 96 * kMegabyte;
+
+  // In one step of all the CTAs that begin on the first tokens.
+  const int64_t leaders = lesser<int64_t>(config.clusters, int64_t{config.column_units} * params.batches);
+  const int64_t step_bytes =
+      leaders * config.split * (config.sharing == Sharing::kTokens ? 2 : 1) * config.shape.weight_bytes();
+  const int64_t early_bytes = is_int4 ? 3 * kMegabyte : lesser(12 * kMegabyte, all_bytes * 3 / 8);
+  config.early_steps = static_cast<int32_t>(lesser<int64_t>(ceil_div(early_bytes, step_bytes), kMaxStages));
+
+  // Memory slows down with more than this in flight.
+  if (config.split == 1 && config.width <= 16 && tokens <= 16)
+    config.stages = clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes),
+                                     lesser(is_int4 ? 6 : 4, config.stages), config.stages);
+  config.releases_early = config.stages <= 5 && config.width > 16;
 }
 
 inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice& choice) {
@@ -124,14 +165,6 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
   if (params.weight.transposed) config.weight_box = 64;
   config.token_boxes = Divisor(config.token_box);
 
-  const int32_t rows_of_a_matrix = params.indptr ? params.tokens / greater(params.groups, 1) : params.tokens;
-  const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
-  config.streams_weights = rows_of_a_matrix <= lesser(config.unit_width(), 128) && !shares_matrix;
-  config.releases_early = config.width * shape.bands < 256;
-  constexpr int64_t kEarlyBytes = 8 << 20;
-  config.early_steps = static_cast<int32_t>(
-      ceil_div(kEarlyBytes, int64_t{config.clusters} * config.cluster() * shape.weight_bytes()));
-
   // Staging takes the room that whole stages leave.
   fit_stages(config);
   const int chunks = shape.tokens_are_rows() ? 4 : shape.bands * ceil_div(config.width, kChunkTokens);
@@ -140,6 +173,8 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
     fit_stages(larger);
     if (larger.stages < lesser(config.stages, 5)) break;
   }
+
+  pace_weights(config, params);
 
   // Runs beyond the depth need a scale of 0, or they could overflow.
   const bool has_whole_steps = params.depth % kBlock == 0;

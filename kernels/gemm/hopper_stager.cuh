@@ -17,14 +17,18 @@ class Stager {
         warp_(epilogue.warp) {}
 
   __device__ __forceinline__ void store(const Tile& tile, const S::Sums& sums) {
-    if constexpr (kScalesLast || S::kTokensAreRows)
-      epilogue_.write_shared_factors(epilogue_.storage.epilogue_factors[warp_ / 4]);
-    const bool is_half = params_.out.element == Element::kFloat16;
+    float* factors = epilogue_.storage.epilogue_factors[warp_ / 4];
+    if constexpr (kScalesLast) epilogue_.write_shared_factors(factors);
+    const bool is_half = params_.out.element == Element::kFloat16,
+               is_bare = !params_.bias && params_.alpha == 1.f;
     if constexpr (S::kTokensAreRows) {
-      is_half ? stage_rows<Half>(tile, sums) : stage_rows<BFloat16>(tile, sums);
+      if (is_bare && !is_half) return stage_rows<BFloat16, true>(tile, sums);
+      epilogue_.write_shared_factors(factors);
+      epilogue_.sync_warpgroup();
+      is_half ? stage_rows<Half, false>(tile, sums) : stage_rows<BFloat16, false>(tile, sums);
+      epilogue_.sync_warpgroup();
     } else if constexpr (is_16bit(S::kKind.x)) {
       using T = Float16<S::kKind.x>;
-      const bool is_bare = !params_.bias && params_.alpha == 1.f;
       is_bare ? stage_transposed<T, true>(tile, sums) : stage_transposed<T, false>(tile, sums);
     } else {
       is_half ? stage_transposed<Half, false>(tile, sums) : stage_transposed<BFloat16, false>(tile, sums);
@@ -37,12 +41,15 @@ class Stager {
  private:
   static constexpr bool kScalesLast = Epilogue<S>::kScalesLast;
 
+  // Of the 16 tokens that a warp stores. If tokens are rows, it has written them itself.
+  __device__ void sync_writers() const { S::kTokensAreRows ? __syncwarp() : epilogue_.sync_warpgroup(); }
+
   // Gives the address of a chunk that no copy reads any more.
   __device__ __forceinline__ uint32_t open_chunk() {
     if (config_.staged_chunks == 1) cute::tma_store_wait<0>();
     if (config_.staged_chunks == 2) cute::tma_store_wait<1>();
     cute::tma_store_wait<3>();
-    epilogue_.sync_warpgroup();
+    sync_writers();
     const uint32_t index = warp_ / 4 * config_.staged_chunks + (chunks_done_++ & (config_.staged_chunks - 1));
     return shared_address(&epilogue_.storage) + S::kHeaderBytes + index * config_.chunk_bytes;
   }
@@ -51,7 +58,7 @@ class Stager {
   __device__ __forceinline__ void close_chunk(const Tile& tile, uint32_t chunk, int first_token,
                                               int first_column) const {
     hopper::fence_for_wgmma();
-    epilogue_.sync_warpgroup();
+    sync_writers();
     const int32_t skipped = warp_ % 4 * kStoredTokens, tokens = tile.tokens - first_token - skipped;
     const int32_t token = tile.first_token + first_token + skipped;
     const int32_t column = tile.first_column + first_column;
@@ -117,7 +124,7 @@ class Stager {
     }
   }
 
-  template <class T>
+  template <class T, bool kIsBare>
   __device__ __forceinline__ void stage_rows(const Tile& tile, const S::Sums& sums) {
     const int lane = lane_id_afresh(), first_token = warp_ / 4 * kChunkTokens;
     const uint32_t own_row = (warp_ % 4 * 16 + lane % 16) * kLineBytes + 16 * (lane / 16 ^ lane % 8);
@@ -125,20 +132,21 @@ class Stager {
         reinterpret_cast<const float2*>(epilogue_.storage.epilogue_factors[warp_ / 4]) + lane % 4;
 #pragma unroll
     for (int first = 0; first < S::kColumns; first += kBandColumns) {
+      uint32_t pairs[kBandColumns / 16][4];
+#pragma unroll
+      for (int at = 0; at < kBandColumns / 4; ++at) {
+        const int group = first / 8 + at / 2;
+        const float* own = sums[first / kBlock][group % (kBlock / 8)] + at % 2 * 2;
+        float low = own[0], high = own[1];
+        if constexpr (!kIsBare) {
+          low = finish(low, params_.alpha, 1.f, own_biases[4 * group].x);
+          high = finish(high, params_.alpha, 1.f, own_biases[4 * group].y);
+        }
+        pairs[at / 4][at % 4] = pack_pair<T>(low, high);
+      }
       const uint32_t chunk = open_chunk();
 #pragma unroll
-      for (int column = first; column < first + kBandColumns; column += 16) {
-        uint32_t pairs[4];
-#pragma unroll
-        for (int at = 0; at < 4; ++at) {
-          const int group = column / 8 + at / 2;
-          const float* own = sums[column / kBlock][group % (kBlock / 8)] + at % 2 * 2;
-          const float2 biases = own_biases[4 * group];
-          pairs[at] = pack_pair<T>(finish(own[0], params_.alpha, 1.f, biases.x),
-                                   finish(own[1], params_.alpha, 1.f, biases.y));
-        }
-        store_matrices(chunk + (own_row ^ 2 * (column - first)), pairs);
-      }
+      for (int at = 0; at < kBandColumns / 16; ++at) store_matrices(chunk + (own_row ^ 32 * at), pairs[at]);
       close_chunk(tile, chunk, first_token, first);
     }
   }

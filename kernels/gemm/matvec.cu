@@ -68,8 +68,8 @@ struct Run {
   }
 };
 
-template <class T>
-__global__ void __launch_bounds__(kMostWarps* kWarpSize, 3)
+template <class T, int kCtasPerSm>
+__global__ void __launch_bounds__(kMostWarps* kWarpSize, kCtasPerSm)
     matvec(const __grid_constant__ Params params, const __grid_constant__ MatvecConfig config,
            const __grid_constant__ Divisor group_runs) {
   __shared__ float parts[kMostWarps][kMatvecTokens][kMatvecColumns + 4];
@@ -136,8 +136,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, 3)
 
 void run_matvec(const Params& params, const MatvecConfig& config, const Stream& stream) {
   dispatch_16bit(static_cast<DType>(params.x.element), [&]<class T>() {
-    launch<matvec<T>>({.grid = config.ctas, .block = config.warps * kWarpSize}, stream, params, config,
-                      Divisor(params.group_size / kInt4Run));
+    const LaunchShape shape{.grid = config.ctas, .block = config.warps * kWarpSize};
+    const Divisor group_runs(params.group_size / kInt4Run);
+    config.ctas_per_sm == 2 ? launch<matvec<T, 2>>(shape, stream, params, config, group_runs)
+                            : launch<matvec<T, 3>>(shape, stream, params, config, group_runs);
   });
 }
 

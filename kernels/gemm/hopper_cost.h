@@ -1,0 +1,86 @@
+// An estimate of a choice's time, for ranking choices.
+//
+// The constants are microseconds and kilobytes on an H100, fitted so that the first in rank is near the
+// fastest measured, over sweeps of every choice on a few hundred shapes. They are not physical limits.
+#pragma once
+
+#include <cmath>
+
+#include "kernels/gemm/hopper_layout.h"
+
+namespace kernrt::gemm {
+
+// Of a band in one step, by Method.
+struct StepCost {
+  float per_16_tokens, of_weights, of_waiting;
+};
+
+inline constexpr StepCost kStepCosts[] = {{0.0166f, 0.0497f, 0.117f},
+                                          {0.021f, 0.0541f, 0.113f},
+                                          {0.0173f, 0.0798f, 0.0657f},
+                                          {0.018f, 0.17f, 0.0833f}};
+inline constexpr float kRowsGain = 0.965f, kThrottling = 0.121f, kIdling = 0.362f, kRereading = 1.6f;
+inline constexpr float kCrowding = 0.32f, kClusterCrowding = 1.0f;
+inline constexpr float kSmRate = 145.0f, kL2Rate = 12500.0f, kMemoryRate = 3440.0f, kLatency = 0.617f;
+inline constexpr float kWideStart = 0.286f, kPairing = 0.284f;
+inline constexpr float kStoring = 0.566f, kEachStaged = 6.17e-05f;
+inline constexpr float kSplitting = 1.26f, kEachPart = 0.095f, kEachDumped = 0.000238f;
+
+inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& choice) {
+  const Method method = method_of(params);
+  const TileShape shape = shape_of(choice.tile, method);
+  const int32_t token_pair = choice.sharing == Sharing::kWeights ? 2 : 1,
+                column_pair = choice.sharing == Sharing::kTokens ? 2 : 1;
+  const int32_t cluster = token_pair * column_pair * choice.split;
+  const int32_t tokens = typical_tokens(params), token_units = ceil_div(tokens, token_pair * choice.width);
+  const auto width = static_cast<float>(
+      params.indptr ? fitting_width(ceil_div(tokens, token_units), shape.tokens_are_rows()) : choice.width);
+  const auto columns = static_cast<float>(shape.columns());
+
+  const float units = static_cast<float>(busy_segments(params)) * token_units *
+                      ceil_div(params.columns, column_pair * shape.columns());
+  const float waves = std::ceil(units / resident_clusters(gpu, shape.ctas_per_sm, cluster));
+  const float ctas = std::ceil(units / waves) * cluster, busy = lesser(ctas / gpu.sm_count, 1.f);
+  const float steps = waves * ceil_div(count_steps(params), choice.split);
+  // Narrow CTAs may land on one SM while another has none.
+  const float crowd = ctas > gpu.sm_count      ? 2.f
+                      : shape.ctas_per_sm == 1 ? 1.f
+                                               : 1.f + busy * (cluster > 2 ? kClusterCrowding : kCrowding);
+
+  const StepCost& cost = kStepCosts[static_cast<int>(method)];
+  const float products = cost.per_16_tokens * width / 16;
+  const float band = method == Method::kDequantised ? products + cost.of_weights
+                                                    : greater(products, products / 2 + cost.of_weights) *
+                                                          (shape.tokens_are_rows() ? kRowsGain : 1.f);
+  const float weight_kb = shape.weight_bytes() / 1e3f,
+              token_kb = shape.token_lines() * width * kLineBytes / 1e3f;
+  const float stages = lesser<float>(kMaxStages, std::floor((shared_bytes_of(shape) - shape.header_bytes()) /
+                                                            1e3f / (weight_kb + token_kb)));
+  const float rereading = token_units > 1 ? kRereading : 1.f;
+  const float all_tokens = static_cast<float>(params.batches) * params.tokens;
+  const float memory_kb =
+      (bytes_of_weights(params) +
+       all_tokens * (params.depth * (bits_of(params.x.element) / 8.f) + 2.f * params.columns)) /
+      1e3f;
+
+  // Bounds that are nearly equal hinder each other.
+  const float bounds[] = {
+      steps * shape.bands *
+          greater(shape.consumers * band * crowd * (1.f + kThrottling * busy), band + cost.of_waiting),
+      steps * (weight_kb + token_kb) * crowd / kSmRate,
+      steps * ctas * (weight_kb / token_pair * rereading + token_kb / column_pair) / kL2Rate,
+      steps * kLatency * rereading / stages,
+      memory_kb / kMemoryRate * (1.f + kIdling * (1.f - busy) * (1.f - busy)),
+  };
+  float fourth_powers = 0.f;
+  for (float bound : bounds) fourth_powers += bound * bound * bound * bound;
+
+  const float ending = choice.split > 1
+                           ? kSplitting + kEachPart * choice.split + kEachDumped * columns * width
+                           : kStoring + kEachStaged * columns * width;
+  const float starting =
+      (shape.ctas_per_sm == 1 ? kWideStart : 0.f) + (token_pair * column_pair > 1 ? kPairing : 0.f);
+  return starting + std::sqrt(std::sqrt(fourth_powers)) + waves * ending;
+}
+
+}  // namespace kernrt::gemm

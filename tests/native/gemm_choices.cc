@@ -1,0 +1,111 @@
+// Whatever the Hopper kernel is given, its configuration fits the GPU and its tiles cover the result once.
+#include <random>
+#include <vector>
+
+#include "kernels/gemm/choose.h"
+#include "tests/native/expect.h"
+
+using namespace kernrt;
+using namespace kernrt::gemm;
+
+namespace {
+
+std::mt19937 random_bits(0);
+int pick(int least, int most) { return least + static_cast<int>(random_bits() % (most - least + 1)); }
+int pick_size(int most) { return 1 + pick(0, most - 1) / (1 << pick(0, 7)); }
+
+Params random_params() {
+  using enum Element;
+  constexpr Element kPairs[][2] = {
+      {kBFloat16, kBFloat16}, {kE4M3, kE4M3}, {kE5M2, kE4M3}, {kInt8, kInt8}, {kFloat16, kInt4}};
+  const Element* pair = kPairs[pick(0, 4)];
+  Params params{.x = {.element = pair[0], .line_bytes = 1 << 16},
+                .weight = {.element = pair[1], .matrix_bytes = 1 << 30, .line_bytes = 1 << 16},
+                .tokens = pick_size(5000),
+                .columns = 8 * pick_size(1200),
+                .depth = 32 * pick_size(500)};
+  params.out = {.element = pick(0, 3) ? (is_16bit(pair[0]) ? pair[0] : kBFloat16) : kFloat32,
+                .batch_stride = 1 << 30,
+                .token_stride = 1 << 16};
+  params.blocked = pair[0] == kE4M3 && pick(0, 1);
+  params.group_size = 32 * pick(1, 8);
+  params.x.transposed = pair[1] == kBFloat16 && pick(0, 3) == 0;
+  params.weight.transposed = pair[1] == kBFloat16 && pick(0, 1);
+  params.batch_invariant = pick(0, 3) == 0;
+  if (pick(0, 1))
+    params.overrides = {
+        .tile = pick(0, 5), .width = pick(0, 300), .split = pick(0, 9), .sharing = pick(0, 3)};
+  return params;
+}
+
+void check_resources(const Params& params, const HopperConfig& config) {
+  EXPECT(config.stages >= 2 && config.stages <= kMaxStages);
+  EXPECT(config.shared_bytes() <= shared_bytes_of(config.shape));
+  EXPECT(config.stages_offset % 1024 == 0 && config.stage_bytes % 1024 == 0);
+  EXPECT(config.width % config.token_box == 0 && config.token_box % 8 == 0 &&
+         config.width <= config.shape.max_width);
+  EXPECT(config.cluster() <= kMaxCluster && config.clusters >= 1 && config.clusters <= config.units);
+  EXPECT(config.staged_chunks > 0 || config.clusters == config.units);
+  EXPECT(!params.batch_invariant || params.overrides.split > 0 || config.split == 1);
+  int steps = 0;
+  for (int part = 0; part < config.split; ++part) {
+    const Role role(config, part * config.pair);
+    EXPECT(role.first_step == steps && role.steps > 0);
+    steps += role.steps;
+  }
+  EXPECT(steps == config.steps);
+}
+
+void check_cover(const Params& params, const HopperConfig& config) {
+  const int column_tiles = ceil_div(params.columns, config.shape.columns());
+  std::vector<int> counts(int64_t{params.batches} * params.tokens * column_tiles);
+  auto count = [&](const Tile& tile) {
+    EXPECT(tile.tokens >= 0 && tile.tokens <= config.width &&
+           tile.first_token + tile.tokens <= params.tokens);
+    if (tile.first_column >= params.columns) return;
+    for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token)
+      ++counts[(tile.batch * params.tokens + token) * column_tiles +
+               tile.first_column / config.shape.columns()];
+  };
+  int units = 0;
+  for (int index = 0; index < segment_count(params); ++index) {
+    const Segment segment = segment_at(params, index);
+    const int token_units = ceil_div(segment.tokens, config.unit_width());
+    for (int unit = 0; unit < token_units * config.column_units; ++unit, ++units) {
+      for (int member = 0; member < config.pair; ++member) {
+        count(params.indptr ? tile_in(config, raster_of<PlainDivisor>(config, segment.tokens, token_units),
+                                      segment, unit, member)
+                            : dense_tile(params, config, units, member));
+      }
+    }
+  }
+  EXPECT(units <= config.units);
+  for (int each : counts) EXPECT(each == 1);
+}
+
+}  // namespace
+
+int main() {
+  for (int round = 0; round < 6000; ++round) {
+    const Gpu gpu{.arch = 90, .sm_count = round % 4 ? 132 : pick(1, 144)};
+    Params params = random_params();
+    std::vector<int32_t> indptr{pick(0, params.tokens / 8)};
+    if (round % 3 == 0 && !params.x.transposed) {
+      params.groups = params.matrices = pick_size(200);
+      while (std::ssize(indptr) <= params.groups)
+        indptr.push_back(lesser(params.tokens, indptr.back() + pick_size(400) - 1));
+      params.indptr = {indptr.data(), 1};
+    } else {
+      params.batches = params.matrices = pick(1, 2);
+    }
+    EXPECT(suits_hopper(params));
+    const HopperConfig config = choose(params, gpu);
+    check_resources(params, config);
+    Params sibling = params;
+    sibling.batch_invariant = !params.batch_invariant;
+    const Choice remembered = remembered_choice(sibling, gpu), searched = best_choice(sibling, gpu);
+    EXPECT(remembered.tile == searched.tile && remembered.width == searched.width &&
+           remembered.split == searched.split);
+    check_cover(params, config);
+  }
+}
