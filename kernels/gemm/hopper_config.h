@@ -71,8 +71,9 @@ KERNRT_HD constexpr TileShape shape_of(TileClass tile, Method method) {
   switch (tile) {
     case TileClass::kNarrow64: return {method, 1, 1, 64, 2};
     case TileClass::kNarrow128: return {method, 2, 1, has_step_scales(method) ? 32 : 64, 2};
-    case TileClass::kWide128: return {method, 2, 1, method == Method::kPlain ? 256 : 128, 1};
-    case TileClass::kWide192: return {method, 3, 1, 192, 1};
+    case TileClass::kWide128:
+      return {method, 2, 1, method == Method::kPlain ? 256 : has_step_scales(method) ? 128 : 192, 1};
+    case TileClass::kWide192: return {method, 3, 1, method == Method::kPlain ? 192 : 112, 1};
     default: return {method, 2, 2, 128, 1};
   }
 }
@@ -203,7 +204,7 @@ KERNRT_HD constexpr bool is_coarse(Element x, Element weight, bool transposed_x)
 
 KERNRT_HD constexpr bool has_tile(TileClass tile, Method method, bool coarse) {
   if (tile == TileClass::kNarrow64 || tile == TileClass::kWide128) return true;
-  return !coarse && (tile != TileClass::kWide192 || method == Method::kPlain);
+  return !coarse && (tile != TileClass::kWide192 || !has_step_scales(method));
 }
 
 }  // namespace kernrt::gemm
