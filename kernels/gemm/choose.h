@@ -38,7 +38,9 @@ inline Choice best_choice(const Params& params, const Gpu& gpu) {
   for (int index = 0; index < kTileClasses; ++index) {
     const auto tile = static_cast<TileClass>(index);
     const TileShape shape = shape_of(tile, method);
-    if (!has_tile(tile, method, is_coarse(params)) || (shape.ctas_per_sm > 1 && tokens > 256)) continue;
+    if (!has_tile(tile, method, is_coarse(params)) ||
+        (shape.ctas_per_sm > 1 && tokens > (params.indptr ? 16 : 256)))
+      continue;
     for_useful_widths(params, shape, [&](int32_t width) {
       const int32_t token_tiles = ceil_div(tokens, width);
       const int64_t tiles =

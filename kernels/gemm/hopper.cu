@@ -35,10 +35,16 @@ bool run_hopper(const Params& params, const HopperConfig& config, const Stream& 
   Arguments arguments{.params = params, .config = config};
   TensorMaps& maps = arguments.maps;
   const int32_t matrices = params.indptr ? params.matrices : params.batches;
-  if (!map_operand(maps.x, params.x, params.batches, params.tokens, params.depth, config.token_box,
-                   kLineBytes) ||
-      !map_operand(maps.weight, params.weight, matrices, params.columns, params.depth, config.weight_box,
-                   config.shape.weight_row_bytes(), config.fetches_256_bytes) ||
+  auto map_x = [&](CUtensorMap& map, int32_t rows) {
+    return rows == 0 ||
+           map_operand(map, params.x, params.batches, params.tokens, params.depth, rows, kLineBytes);
+  };
+  auto map_weight = [&](CUtensorMap& map, int32_t rows) {
+    return rows == 0 || map_operand(map, params.weight, matrices, params.columns, params.depth, rows,
+                                    config.shape.weight_row_bytes(), config.fetches_256_bytes);
+  };
+  if (!map_x(maps.x, config.token_box) || !map_x(maps.x_tail, config.token_tail) ||
+      !map_weight(maps.weight, config.weight_box) || !map_weight(maps.weight_tail, config.weight_tail) ||
       (config.staged_chunks && !map_out(maps.out, params))) {
     return false;
   }

@@ -105,10 +105,13 @@ struct HopperConfig {
 
   int32_t stages;
   int32_t token_box, weight_box;  // rows of one tensor copy
-  int32_t early_steps;            // whose weights are prefetched while the predecessor runs
-  bool releases_early;            // a stage is freed before the next is waited for, as memory is the bound
-  bool fetches_256_bytes;         // for each miss in L2
-  bool streams_weights;           // they are read once
+  // A box that overhangs its array is slow to copy, so the last rows have a box of their own size. 0 if none
+  // do.
+  int32_t token_tail, weight_tail;
+  int32_t early_steps;     // whose weights are prefetched while the predecessor runs
+  bool releases_early;     // a stage is freed before the next is waited for, as memory is the bound
+  bool fetches_256_bytes;  // for each miss in L2
+  bool streams_weights;    // they are read once
 
   // Without staging the sums are dumped over the stages, so each cluster can take one unit only.
   int32_t staged_chunks;
@@ -190,6 +193,25 @@ KERNRT_HD Tile dense_tile(const Params& params, const HopperConfig& config, int3
   const int32_t batch = config.batch_units.quotient(unit);
   return tile_in(config, config.raster, {batch, 0, params.tokens, batch},
                  unit - batch * config.batch_units.value(), member);
+}
+
+// The rows of an operand that a tile's stages receive: whole boxes, and then perhaps the tail.
+struct LoadedRows {
+  int32_t whole, all;
+};
+
+KERNRT_HD LoadedRows loaded_tokens(const Params& params, const HopperConfig& config, const Tile& tile) {
+  const int32_t rows = config.token_boxes.quotient(tile.tokens + config.token_box - 1) * config.token_box;
+  const int32_t whole = rows - config.token_box, left = params.tokens - tile.first_token;
+  return rows > 0 && config.token_tail > 0 && left - whole == config.token_tail ? LoadedRows{whole, left}
+                                                                                : LoadedRows{rows, rows};
+}
+
+// Not for transposed weights, which are loaded whole.
+KERNRT_HD LoadedRows loaded_weights(const Params& params, const HopperConfig& config, const Tile& tile,
+                                    int32_t columns) {
+  const int32_t rows = clamped(params.columns - tile.first_column, 0, columns);
+  return {rows == columns || rows == 0 ? rows : rows - config.weight_tail, rows};
 }
 
 // The widths that a kernel has mainloops for: 8 and the multiples of 16, or those of 64 alone.

@@ -15,16 +15,17 @@ struct StepCost {
   float per_16_tokens, of_weights, of_waiting;
 };
 
-inline constexpr StepCost kStepCosts[] = {{0.0166f, 0.0497f, 0.117f},
-                                          {0.021f, 0.0541f, 0.113f},
-                                          {0.0173f, 0.0798f, 0.0657f},
-                                          {0.018f, 0.17f, 0.0833f}};
-inline constexpr float kRowsGain = 0.965f, kThrottling = 0.121f, kIdling = 0.362f, kRereading = 1.6f;
-inline constexpr float kCrowding = 0.32f, kClusterCrowding = 1.0f;
-inline constexpr float kSmRate = 145.0f, kL2Rate = 12500.0f, kMemoryRate = 3440.0f, kLatency = 0.617f;
-inline constexpr float kWideStart = 0.286f, kPairing = 0.284f;
-inline constexpr float kStoring = 0.566f, kEachStaged = 6.17e-05f;
-inline constexpr float kSplitting = 1.26f, kEachPart = 0.095f, kEachDumped = 0.000238f;
+inline constexpr StepCost kStepCosts[] = {{0.0135f, 0.0223f, 0.058f},
+                                          {0.0166f, 0.0332f, 0.122f},
+                                          {0.0189f, 0.0343f, 0.0628f},
+                                          {0.015f, 0.18f, 0.0624f}};
+inline constexpr float kRowsGain = 1.11f, kThrottling = 0.196f, kIdling = 0.39f, kUneven = 0.0548f,
+                       kRereading = 1.33f;
+inline constexpr float kCrowding = 0.123f, kClusterCrowding = 0.484f;
+inline constexpr float kSmRate = 169.0f, kL2Rate = 10900.0f, kMemoryRate = 3290.0f, kLatency = 1.03f;
+inline constexpr float kWideStart = 0.144f, kPairing = 0.136f, kFillingGain = 0.788f, kWideSplitGain = 0.255f;
+inline constexpr float kStoring = 1.09f, kEachStaged = 4.24e-05f;
+inline constexpr float kSplitting = 1.72f, kEachPart = 0.0817f, kEachDumped = 0.000196f;
 
 inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& choice) {
   const Method method = method_of(params);
@@ -32,7 +33,9 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
   const int32_t token_pair = choice.sharing == Sharing::kWeights ? 2 : 1,
                 column_pair = choice.sharing == Sharing::kTokens ? 2 : 1;
   const int32_t cluster = token_pair * column_pair * choice.split;
-  const int32_t tokens = typical_tokens(params), token_units = ceil_div(tokens, token_pair * choice.width);
+  // Groups are ragged, and tokens as rows are padded to 64.
+  const int32_t tokens = typical_tokens(params) + (params.indptr && shape.tokens_are_rows() ? 32 : 0);
+  const int32_t token_units = ceil_div(tokens, token_pair * choice.width);
   const auto width = static_cast<float>(
       params.indptr ? fitting_width(ceil_div(tokens, token_units), shape.tokens_are_rows()) : choice.width);
   const auto columns = static_cast<float>(shape.columns());
@@ -70,7 +73,9 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
       steps * (weight_kb + token_kb) * crowd / kSmRate,
       steps * ctas * (weight_kb / token_pair * rereading + token_kb / column_pair) / kL2Rate,
       steps * kLatency * rereading / stages,
-      memory_kb / kMemoryRate * (1.f + kIdling * (1.f - busy) * (1.f - busy)),
+      memory_kb / kMemoryRate *
+          (1.f + kIdling * (1.f - busy) * (1.f - busy) +
+           (ctas > gpu.sm_count ? kUneven * (2.f - ctas / gpu.sm_count) : 0.f)),
   };
   float fourth_powers = 0.f;
   for (float bound : bounds) fourth_powers += bound * bound * bound * bound;
@@ -80,7 +85,9 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
                            : kStoring + kEachStaged * columns * width;
   const float starting =
       (shape.ctas_per_sm == 1 ? kWideStart : 0.f) + (token_pair * column_pair > 1 ? kPairing : 0.f);
-  return starting + std::sqrt(std::sqrt(fourth_powers)) + waves * ending;
+  const float gains = (ctas > 1.4f * gpu.sm_count ? kFillingGain : 0.f) +
+                      (shape.ctas_per_sm == 1 && choice.split > 1 ? kWideSplitGain : 0.f);
+  return starting - gains + std::sqrt(std::sqrt(fourth_powers)) + waves * ending;
 }
 
 }  // namespace kernrt::gemm

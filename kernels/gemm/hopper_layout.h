@@ -138,7 +138,7 @@ inline void pace_weights(HopperConfig& config, const Params& params) {
   config.early_steps = static_cast<int32_t>(lesser<int64_t>(ceil_div(early_bytes, step_bytes), kMaxStages));
 
   // Memory slows down with more than this in flight.
-  if (config.split == 1 && config.width <= 16 && tokens <= 16)
+  if ((config.split == 1 || is_int4) && config.width <= 16 && tokens <= 16)
     config.stages = clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes),
                                      lesser(is_int4 ? 6 : 4, config.stages), config.stages);
   config.releases_early = config.stages <= 5 && config.width > 16;
@@ -164,6 +164,9 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
   if (params.x.transposed) config.token_box = 64;
   if (params.weight.transposed) config.weight_box = 64;
   config.token_boxes = Divisor(config.token_box);
+  if (!params.indptr && !params.x.transposed)
+    config.token_tail = ((params.tokens - 1) % config.raster.width + 1) % config.token_box;
+  if (!params.weight.transposed) config.weight_tail = params.columns % config.weight_box;
 
   // Staging takes the room that whole stages leave.
   fit_stages(config);

@@ -75,16 +75,22 @@ class Loader {
     return {kTransposed ? row : depth, kTransposed ? depth : row, matrix};
   }
 
-  // Calls `body(row)` for each box of the weights that this CTA copies.
+  __device__ __forceinline__ LoadedRows weight_rows(const Tile& tile) const {
+    if constexpr (kKind.transposed_weight) return {S::kColumns, S::kColumns};
+    return loaded_weights(arguments_.params, config_, tile, S::kColumns);
+  }
+
+  // Calls `body(map, row)` for each box of the weights that this CTA copies.
   template <class Body>
-  __device__ __forceinline__ void for_weight_boxes(bool is_shared, Body body) const {
+  __device__ __forceinline__ void for_weight_boxes(LoadedRows rows, bool is_shared, Body body) const {
+    const TensorMaps& maps = arguments_.maps;
     if constexpr (kKind.transposed_weight) {
 #pragma unroll
       for (int box = 0; box < S::kColumns / 64; ++box) {
-        if (!is_shared || box % 2 == role_.member) body(64 * box);
+        if (!is_shared || box % 2 == role_.member) body(maps.weight, 64 * box);
       }
-    } else {
-      body(is_shared ? role_.member * (S::kColumns / 2) : 0);
+    } else if (const int32_t row = is_shared ? role_.member * (S::kColumns / 2) : 0; row < rows.all) {
+      body(row < rows.whole ? maps.weight : maps.weight_tail, row);
     }
   }
 
@@ -98,12 +104,12 @@ class Loader {
                   matrix = weight_matrix(tile);
 #pragma unroll 1
     for (int32_t step = role_.first_step; step < end; ++step) {
-      for_weight_boxes(config_.sharing == Sharing::kWeights, [&](int32_t row) {
-        if (cute::elect_one_sync())
-          hopper::prefetch_box(
-              arguments_.maps.weight,
-              place_of<kKind.transposed_weight>(tile.first_column + row, step * kWeightLine, matrix));
-      });
+      for_weight_boxes(
+          weight_rows(tile), config_.sharing == Sharing::kWeights, [&](const CUtensorMap& map, int32_t row) {
+            if (cute::elect_one_sync())
+              hopper::prefetch_box(map, place_of<kKind.transposed_weight>(tile.first_column + row,
+                                                                          step * kWeightLine, matrix));
+          });
     }
   }
 
@@ -114,8 +120,8 @@ class Loader {
                    kSharesWeights = kSharing == Sharing::kWeights;
     const int32_t box = config_.token_box, first_row = kSharesTokens ? role_.member * box : 0;
     const int32_t x_matrix = arguments_.params.x.matrix_bytes ? tile.batch : 0, matrix = weight_matrix(tile);
-    const int32_t rows = config_.token_boxes.quotient(tile.tokens + box - 1) * box;
-    const uint32_t bytes = S::kWeightBytes + S::kTokenLines * rows * kLineBytes,
+    const LoadedRows weights = weight_rows(tile), tokens = loaded_tokens(arguments_.params, config_, tile);
+    const uint32_t bytes = weights.all * S::kWeightRowBytes + S::kTokenLines * tokens.all * kLineBytes,
                    base = uniform(shared_address(&storage_));
     const uint16_t pair_mask = 3 << 2 * role_.part;
     const uint64_t weight_hint = hopper::cache_hint(config_.streams_weights);
@@ -128,18 +134,19 @@ class Loader {
       storage.drained[turn_.stage].wait(turn_.parity ^ 1);
       if (!cute::elect_one_sync()) continue;
       filled.arrive_and_expect_tx(bytes);
-      for_weight_boxes(kSharesWeights, [&](int32_t row) {
+      for_weight_boxes(weights, kSharesWeights, [&](const CUtensorMap& map, int32_t row) {
         hopper::load_box<kSharesWeights>(
-            stage + row * S::kWeightRowBytes, arguments_.maps.weight,
+            stage + row * S::kWeightRowBytes, map,
             place_of<kKind.transposed_weight>(tile.first_column + row, step * kWeightLine, matrix), filled,
             pair_mask, weight_hint);
       });
 #pragma unroll 1
-      for (int32_t row = first_row; row < rows; row += box << kSharesTokens) {
+      for (int32_t row = first_row; row < tokens.all; row += box << kSharesTokens) {
+        const CUtensorMap& map = row < tokens.whole ? arguments_.maps.x : arguments_.maps.x_tail;
 #pragma unroll
         for (int line = 0; line < S::kTokenLines; ++line) {
           hopper::load_box<kSharesTokens>(
-              stage + S::kWeightBytes + (line * config_.width + row) * kLineBytes, arguments_.maps.x,
+              stage + S::kWeightBytes + (line * config_.width + row) * kLineBytes, map,
               place_of<kKind.transposed_x>(tile.first_token + row,
                                            (step * S::kTokenLines + line) * kTokenLine, x_matrix),
               filled, pair_mask, hopper::cache_hint(false));

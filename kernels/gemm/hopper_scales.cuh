@@ -60,7 +60,7 @@ class ScaleLoader {
   }
 
   __device__ __forceinline__ void prefetch_scales(const Tile& tile, int32_t depth) const {
-    if (tile.first_token > 0) return;
+    if (tile.first_token > 0 || params_.weight_scale.row_stride == 0) return;
     const int32_t block = kIsInt4 ? config_.group_size.quotient(depth) : depth / kBlock;
     const FactorLine scales = rows_of<Scale>(params_.weight_scale, tile.matrix, block);
     const FactorLine zeros = rows_of<int8_t>(params_.weight_zero, tile.matrix, block);
@@ -69,7 +69,7 @@ class ScaleLoader {
     for (int32_t column = tile.first_column + first_row_ / 16 * kWarpSize + lane_id(); column < end;
          column += kScaleWarps * kWarpSize) {
       prefetch(&scales[kIsInt4 ? column : column / kBlock]);
-      if (kIsInt4) prefetch(&zeros[column]);
+      if (kIsInt4 && params_.weight_zero) prefetch(&zeros[column]);
     }
   }
 

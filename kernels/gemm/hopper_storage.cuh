@@ -24,7 +24,7 @@ struct Kind {
 
 // Each is (line, row, matrix). One that broadcasts has a single matrix.
 struct TensorMaps {
-  CUtensorMap x, weight, out;
+  CUtensorMap x, x_tail, weight, weight_tail, out;
 };
 
 struct Arguments {
@@ -91,6 +91,8 @@ struct Storage {
     if (warp == 3) {
       cute::prefetch_tma_descriptor(&arguments.maps.weight);
       cute::prefetch_tma_descriptor(&arguments.maps.x);
+      if (arguments.config.token_tail) cute::prefetch_tma_descriptor(&arguments.maps.x_tail);
+      if (arguments.config.weight_tail) cute::prefetch_tma_descriptor(&arguments.maps.weight_tail);
       if (arguments.config.staged_chunks) cute::prefetch_tma_descriptor(&arguments.maps.out);
       return;
     }

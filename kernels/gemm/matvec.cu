@@ -90,7 +90,9 @@ __global__ void __launch_bounds__(kMostWarps* kWarpSize, kCtasPerSm)
          at += 2 * config.warps * kPrefetchBytes)
       prefetch(reinterpret_cast<const char*>(own.runs) + at);
     const int32_t group = group_runs.quotient(lesser(warp * kTurnRuns, runs - 1));
-    lane / 2 % 2 ? prefetch(&own.scales[group]) : prefetch(&own.zeros[group]);
+    // Not what all columns share: every CTA would queue at one line.
+    if (lane / 2 % 2 == 0 && params.weight_scale.row_stride != 0) prefetch(&own.scales[group]);
+    if (lane / 2 % 2 == 1 && params.weight_zero.row_stride != 0) prefetch(&own.zeros[group]);
   }
   wait_for_predecessor();
 

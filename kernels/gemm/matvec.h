@@ -22,7 +22,7 @@ inline bool suits_matvec(const Params& params) {
 }
 
 // Each further token costs it a pass through L1, and many columns make up for another kernel's longer start.
-inline bool prefers_matvec(const Params& params) { return params.tokens <= 4 || params.columns <= 8192; }
+inline bool prefers_matvec(const Params& params) { return params.tokens <= 1 || params.columns <= 8192; }
 
 // Instructions bound it, so every SM gets equally many CTAs. Room for more would let the next launch crowd
 // some.

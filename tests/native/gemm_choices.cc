@@ -62,6 +62,15 @@ void check_cover(const Params& params, const HopperConfig& config) {
   auto count = [&](const Tile& tile) {
     EXPECT(tile.tokens >= 0 && tile.tokens <= config.width &&
            tile.first_token + tile.tokens <= params.tokens);
+    auto is_in_boxes = [](LoadedRows rows, int box, int tail) {
+      return rows.whole >= 0 && rows.whole % box == 0 &&
+             (rows.all == rows.whole || rows.all - rows.whole == tail);
+    };
+    const LoadedRows tokens = loaded_tokens(params, config, tile),
+                     weights = loaded_weights(params, config, tile, config.shape.columns());
+    EXPECT(is_in_boxes(tokens, config.token_box, config.token_tail) && tokens.all >= tile.tokens &&
+           tokens.all <= config.width);
+    EXPECT(params.weight.transposed || is_in_boxes(weights, config.weight_box, config.weight_tail));
     if (tile.first_column >= params.columns) return;
     for (int token = tile.first_token; token < tile.first_token + tile.tokens; ++token)
       ++counts[(tile.batch * params.tokens + token) * column_tiles +
