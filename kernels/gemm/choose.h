@@ -23,8 +23,7 @@ void for_useful_widths(const Params& params, const TileShape& shape, Consider co
   const int32_t widest = lesser(fitting_width(tokens, coarse), shape.max_width);
   const int32_t least = lesser(widest, tokens > 1024 ? shape.max_width / 2 : 48), step = coarse ? 64 : 16;
   for (int32_t width = widest; width >= least; width -= step) {
-    if (width <= step || ceil_div(tokens, width) < ceil_div(tokens, width - step) || width - step < least)
-      consider(width);
+    if (width <= step || ceil_div(tokens, width) < ceil_div(tokens, width - step)) consider(width);
   }
 }
 

@@ -5,7 +5,7 @@ namespace kernrt::gemm {
 namespace {
 
 bool map_operand(CUtensorMap& map, const Operand& operand, int64_t matrices, int64_t rows, int64_t depth,
-                 int box_rows, int row_bytes, bool fetches_256_bytes = false) {
+                 int box_rows, int row_bytes, bool fetches_256_bytes) {
   const int bytes = ceil_div(bits_of(operand.element), 8);
   if (operand.element == Element::kInt4) depth /= 2;
   const int box_depth = row_bytes / bytes;
@@ -36,8 +36,8 @@ bool run_hopper(const Params& params, const HopperConfig& config, const Stream& 
   TensorMaps& maps = arguments.maps;
   const int32_t matrices = params.indptr ? params.matrices : params.batches;
   auto map_x = [&](CUtensorMap& map, int32_t rows) {
-    return rows == 0 ||
-           map_operand(map, params.x, params.batches, params.tokens, params.depth, rows, kLineBytes);
+    return rows == 0 || map_operand(map, params.x, params.batches, params.tokens, params.depth, rows,
+                                    kLineBytes, config.fetches_256_bytes);
   };
   auto map_weight = [&](CUtensorMap& map, int32_t rows) {
     return rows == 0 || map_operand(map, params.weight, matrices, params.columns, params.depth, rows,

@@ -15,17 +15,17 @@ struct StepCost {
   float per_16_tokens, of_weights, of_waiting;
 };
 
-inline constexpr StepCost kStepCosts[] = {{0.0135f, 0.0223f, 0.058f},
-                                          {0.0166f, 0.0332f, 0.122f},
-                                          {0.0189f, 0.0343f, 0.0628f},
-                                          {0.015f, 0.18f, 0.0624f}};
-inline constexpr float kRowsGain = 1.11f, kThrottling = 0.196f, kIdling = 0.39f, kUneven = 0.0548f,
-                       kRereading = 1.33f;
-inline constexpr float kCrowding = 0.123f, kClusterCrowding = 0.484f;
-inline constexpr float kSmRate = 169.0f, kL2Rate = 10900.0f, kMemoryRate = 3290.0f, kLatency = 1.03f;
-inline constexpr float kWideStart = 0.144f, kPairing = 0.136f, kFillingGain = 0.788f, kWideSplitGain = 0.255f;
-inline constexpr float kStoring = 1.09f, kEachStaged = 4.24e-05f;
-inline constexpr float kSplitting = 1.72f, kEachPart = 0.0817f, kEachDumped = 0.000196f;
+inline constexpr StepCost kStepCosts[] = {{0.0152f, 0.0228f, 0.0501f},
+                                          {0.0173f, 0.029f, 0.0988f},
+                                          {0.0151f, 0.0603f, 0.0546f},
+                                          {0.0174f, 0.149f, 0.125f}};
+inline constexpr float kRowsGain = 1.02f, kThrottling = 0.158f, kIdling = 0.481f, kUneven = 0.108f,
+                       kRereading = 1.89f;
+inline constexpr float kCrowding = 0.778f, kClusterCrowding = 0.897f;
+inline constexpr float kSmRate = 157.0f, kL2Rate = 14800.0f, kMemoryRate = 3440.0f, kLatency = 0.387f;
+inline constexpr float kWideStart = 0.102f, kPairing = 0.101f, kFillingGain = 1.09f, kWideSplitGain = 0.203f;
+inline constexpr float kStoring = 1.18f, kEachStaged = 3.97e-05f;
+inline constexpr float kSplitting = 1.78f, kEachPart = 0.0821f, kEachDumped = 0.000274f;
 
 inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& choice) {
   const Method method = method_of(params);

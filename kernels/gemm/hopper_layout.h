@@ -127,8 +127,7 @@ inline void pace_weights(HopperConfig& config, const Params& params) {
   const int64_t all_bytes = bytes_of_weights(params);
   const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
   config.streams_weights = !shares_matrix && tokens <= (params.indptr ? 128 : 320);
-  config.fetches_256_bytes =
-      config.streams_weights && config.split == 1 && !is_int4 && all_bytes >= 96 * kMegabyte;
+  config.fetches_256_bytes = config.split == 1 && !is_int4 && all_bytes >= 96 * kMegabyte;
 
   // In one step of all the CTAs that begin on the first tokens.
   const int64_t leaders = lesser<int64_t>(config.clusters, int64_t{config.column_units} * params.batches);
@@ -139,8 +138,8 @@ inline void pace_weights(HopperConfig& config, const Params& params) {
 
   // Memory slows down with more than this in flight.
   if ((config.split == 1 || is_int4) && config.width <= 16 && tokens <= 16)
-    config.stages = clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes),
-                                     lesser(is_int4 ? 6 : 4, config.stages), config.stages);
+    config.stages =
+        clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes), lesser(4, config.stages), config.stages);
   config.releases_early = config.stages <= 5 && config.width > 16;
 }
 
