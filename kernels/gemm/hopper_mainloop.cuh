@@ -27,7 +27,7 @@ class Mainloop {
   __device__ __forceinline__ void run(S::Sums& sums, int32_t tokens) {
     __builtin_assume(steps_ > 0);
     if constexpr (S::kTokensAreRows) {
-      warp_ / 4 * kChunkTokens < tokens ? run_promoted<kBlock>(sums) : pass_steps();
+      warp_ / 4 * kChunkTokens < tokens ? run_by_rows(sums) : pass_steps();
     } else {
       run_between<kLeastWidth, S::kMaxWidth>(sums, tokens);
     }
@@ -83,18 +83,25 @@ class Mainloop {
     return slice * (transposed ? 16 * kLineBytes : kLineBytes / kSlices);
   }
 
+  // A warpgroup's share of a stage, as WGMMA's rows and its columns.
+  struct Operands {
+    hopper::SharedMatrix rows, columns;
+  };
+
+  __device__ __forceinline__ Operands open_operands() const {
+    const uint32_t weights = open_stage(), tokens = weights + S::kWeightBytes;
+    if constexpr (S::kTokensAreRows) return {matrix_at(tokens + warp_ / 4 * kBandBytes), matrix_at(weights)};
+    return {matrix_at(weights + warp_ / 4 * S::kBands * kBandBytes), matrix_at(tokens)};
+  }
+
   template <int kWidth, class Sum>
-  __device__ __forceinline__ void start_band(Sum& sum, uint32_t stage, int band, bool adds) const {
-    constexpr bool kSwaps = S::kTokensAreRows;
-    const uint32_t own_rows = warp_ / 4 * (kSwaps ? 1 : S::kBands) * kBandBytes;
-    const hopper::SharedMatrix weights = matrix_at(stage + (kSwaps ? 0 : own_rows));
-    const hopper::SharedMatrix tokens = matrix_at(stage + S::kWeightBytes + (kSwaps ? own_rows : 0));
+  __device__ __forceinline__ static void start_band(Sum& sum, const Operands& operands, int band, bool adds) {
+    const uint32_t rows = S::kTokensAreRows ? 0 : band * kBandBytes,
+                   columns = S::kTokensAreRows ? band * kBlock * kLineBytes : 0;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const uint64_t of_weights =
-          weights.at(band * (kSwaps ? 2 : 1) * kBandBytes + slice_offset(slice, kKind.transposed_weight));
-      const uint64_t of_tokens = tokens.at(slice_offset(slice, kKind.transposed_x));
-      start_product<kKind, kWidth>(sum, kSwaps ? of_tokens : of_weights, kSwaps ? of_weights : of_tokens,
+      start_product<kKind, kWidth>(sum, operands.rows.at(rows + slice_offset(slice, kKind.transposed_weight)),
+                                   operands.columns.at(columns + slice_offset(slice, kKind.transposed_x)),
                                    adds || slice > 0);
     }
   }
@@ -121,10 +128,10 @@ class Mainloop {
     pin_sums<kWidth>(sums);
 #pragma unroll 1
     for (int step = 0; step < steps_; ++step) {
-      const uint32_t stage = open_stage();
+      const Operands operands = open_operands();
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int band = 0; band < S::kBands; ++band) start_band<kWidth>(sums[band], stage, band, step > 0);
+      for (int band = 0; band < S::kBands; ++band) start_band<kWidth>(sums[band], operands, band, step > 0);
       cute::warpgroup_commit_batch();
       const uint32_t opened = turn_.stage;
       turn_.advance(config_.stages);
@@ -142,67 +149,89 @@ class Mainloop {
     if (!config_.releases_early) release(previous);
   }
 
-  // A lane's scales of one band and step.
-  template <int kWidth>
-  struct StepScales {
-    static constexpr int kQuads = S::kTokensAreRows ? 1 : ceil_div(kWidth, 16);
-    float4 quads[kQuads];
-
-    __device__ __forceinline__ void load(uint32_t own, int band) {
-      if constexpr (S::kTokensAreRows) {
-        reinterpret_cast<float2&>(quads[0]) = shared_at<float2>(own + 4 * band * S::kMaxWidth);
-      } else {
-#pragma unroll
-        for (int quad = 0; quad < kQuads; ++quad) quads[quad] = shared_at<float4>(own + 64 * quad);
-      }
-    }
-
-    __device__ __forceinline__ float of_sum(int at) const {
-      if constexpr (S::kTokensAreRows) return at % 4 < 2 ? quads[0].x : quads[0].y;
-      const float4& quad = quads[at / 8 % kQuads];
-      return at / 4 % 2 ? (at % 2 ? quad.w : quad.z) : (at % 2 ? quad.y : quad.x);
-    }
-  };
-
   // The tensor cores keep too few bits for long FP8 sums. While one warpgroup adds, the other multiplies, and
   // all else that a step needs is done under a product.
   template <int kWidth>
   __device__ __forceinline__ void run_promoted(S::Sums& sums) {
     constexpr bool kScales = S::kMethod == Method::kBlocked;
-    clear<kWidth>(sums);
-    float part[kWidth / 8][4];
+    constexpr int kQuads = ceil_div(kWidth, 16);
     // That holds a stage for longer, which only pays where arithmetic is the bound.
     constexpr bool kOpensAhead = S::kBands * kWidth > 192;
-    uint32_t stage = kOpensAhead ? open_stage() : 0;
+    clear<kWidth>(sums);
+    float part[kWidth / 8][4];
+    Operands operands = open_operands();
 #pragma unroll 1
-    for (int step = 0; step < steps_; ++step) {
-      if (!kOpensAhead) stage = open_stage();
+    for (int step = 1; step <= steps_; ++step) {
       const uint32_t opened = turn_.stage;
-      uint32_t own_scales;
 #pragma unroll
       for (int band = 0; band < S::kBands; ++band) {
         const bool is_last = band == S::kBands - 1;
         hopper::pin(part);
         cute::warpgroup_arrive();
-        start_band<kWidth>(part, stage, band, false);
+        start_band<kWidth>(part, operands, band, false);
         cute::warpgroup_commit_batch();
-        StepScales<kWidth> scales;
+        float4 quads[kQuads];
         if constexpr (kScales) {
-          if (band == 0) own_scales = scales_.open();
-          scales.load(own_scales, band);
-          if (is_last) scales_.close(1);
+          const uint32_t own = scales_.open();
+#pragma unroll
+          for (int quad = 0; quad < kQuads; ++quad) quads[quad] = shared_at<float4>(own + 64 * quad);
+          scales_.close(1);
         }
         if (is_last) turn_.advance(config_.stages);
-        if (is_last && kOpensAhead && step + 1 < steps_) stage = open_stage();
+        if (is_last && kOpensAhead && step < steps_) operands = open_operands();
         cute::warpgroup_wait<0>();
         hopper::pin(part);
         if (is_last) release(opened);
 #pragma unroll
         for (int at = 0; at < kWidth / 2; ++at) {
-          float& sum = sums[band][at / 4][at % 4];
-          sum = fmaf(part[at / 4][at % 4], kScales ? scales.of_sum(at) : 1.f, sum);
+          const float4 quad = kScales ? quads[at / 8] : float4{1.f, 1.f, 1.f, 1.f};
+          const float scale = at / 4 % 2 ? (at % 2 ? quad.w : quad.z) : (at % 2 ? quad.y : quad.x);
+          sums[band][at / 4][at % 4] = fmaf(part[at / 4][at % 4], scale, sums[band][at / 4][at % 4]);
         }
       }
+      if (!kOpensAhead && step < steps_) operands = open_operands();
+    }
+  }
+
+  // The same where tokens are rows. It takes a batch of scales at a time, to have few branches between
+  // products.
+  __device__ __forceinline__ void run_by_rows(S::Sums& sums) {
+    clear<kBlock>(sums);
+    float part[kBlock / 8][4];
+    Operands operands = open_operands();
+#pragma unroll 1
+    for (int left = steps_; left > 0;) {
+      uint32_t own;
+#pragma unroll
+      for (int slot = 0; slot < kScaleSlots; ++slot) {
+        const uint32_t opened = turn_.stage;
+        --left;
+#pragma unroll
+        for (int band = 0; band < S::kBands; ++band) {
+          const bool is_last = band == S::kBands - 1;
+          Operands next = operands;
+
+          hopper::pin(part);
+          cute::warpgroup_arrive();
+          start_band<kBlock>(part, operands, band, false);
+          cute::warpgroup_commit_batch();
+          if (slot == 0 && band == 0) own = scales_.open_batch();
+          const float2 scales = shared_at<float2>(own + 4 * (slot * S::kSlotWords + band * S::kMaxWidth));
+          if (is_last) turn_.advance(config_.stages);
+          if (is_last && left > 0) next = open_operands();
+          cute::warpgroup_wait<0>();
+          hopper::pin(part);
+          if (is_last) release(opened);
+#pragma unroll
+          for (int at = 0; at < kBlock / 2; ++at) {
+            float& sum = sums[band][at / 4][at % 4];
+            sum = fmaf(part[at / 4][at % 4], at % 4 < 2 ? scales.x : scales.y, sum);
+          }
+          operands = next;
+        }
+        if (left == 0) break;
+      }
+      scales_.close_batch();
     }
   }
 

@@ -161,6 +161,17 @@ class ScaleReader {
     slot_ += slots;
   }
 
+  // The same for a whole batch, at its first slot.
+  __device__ __forceinline__ uint32_t open_batch() const {
+    __builtin_assume(slot_ % kScaleSlots == 0);
+    return open();
+  }
+
+  __device__ __forceinline__ void close_batch() {
+    storage_.scale_ring.mark_drained_by_lanes(turn());
+    slot_ += kScaleSlots;
+  }
+
   __device__ __forceinline__ void end_tile() {
     if (slot_ % kScaleSlots != 0) close(kScaleSlots - slot_ % kScaleSlots);
   }
