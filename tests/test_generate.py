@@ -9,6 +9,7 @@ import subprocess
 import sys
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -439,3 +440,41 @@ def test_a_missing_or_truncated_file_is_named(run_main, tiny_copy, name):
     assert f"{name} is damaged" in run_main("--model", tiny_copy)
     path.unlink()
     assert f"has no {name}" in run_main("--model", tiny_copy)
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    """A hub that gives only named files, from `folder`, and notes the revisions asked for."""
+    import huggingface_hub
+
+    hub = SimpleNamespace(folder=tmp_path / "0123abcd", revisions=[], failing=None)
+
+    def download(model, name, revision):
+        hub.revisions.append(revision)
+        if name == hub.failing:
+            raise OSError("the disk is full")
+        if not (hub.folder / name).exists():
+            raise huggingface_hub.errors.LocalEntryNotFoundError("not there")
+        return str(hub.folder / name)
+
+    monkeypatch.setattr(huggingface_hub, "hf_hub_download", download)
+    return hub
+
+
+@pytest.mark.parametrize("max_shard_size", ["1GB", "100KB"])
+def test_a_model_comes_from_one_commit_on_the_hub(hub, max_shard_size):
+    save_tiny_model(hub.folder, max_shard_size, eos_token_id=7)
+    (hub.folder / "generation_config.json").unlink()
+    fetched, local = Checkpoint("owner/name"), Checkpoint(str(hub.folder))
+    assert fetched.eos_ids == {7}
+    for name in ["model.embed_tokens.weight", "lm_head.weight"]:
+        np.testing.assert_array_equal(*(each.tensor(name, TINY_VOCABULARY, 128) for each in (fetched, local)))
+    assert hub.revisions[0] is None
+    assert set(hub.revisions[1:]) == {hub.folder.name}
+
+
+def test_a_file_that_the_hub_does_not_give_is_named(hub, run_main, tiny_model):
+    assert "did not give its config.json: not there" in run_main("--model", "owner/name")
+    shutil.copytree(tiny_model, hub.folder)
+    hub.failing = "generation_config.json"
+    assert "did not give its generation_config.json: the disk is full" in run_main("--model", "owner/name")

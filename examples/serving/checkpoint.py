@@ -1,4 +1,4 @@
-"""A model's files, from the Hugging Face hub or a folder: its config, tokenizer and tensors."""
+"""A model's config, tokenizer and tensors."""
 
 import json
 from collections.abc import Callable
@@ -13,6 +13,7 @@ from safetensors import safe_open
 from tokenizers import Tokenizer
 
 from serving.config import parse_config
+from serving.files import ModelFiles
 
 # Importing ml_dtypes also teaches NumPy, and so safetensors, the name bfloat16.
 FLOAT_TYPES = (np.float32, np.float16, ml_dtypes.bfloat16)
@@ -22,15 +23,16 @@ class Checkpoint:
     def __init__(self, model: str) -> None:
         self._model = model
         # The weights come later, so that a bad config or prompt is refused before their download.
-        folder = _fetch(model, ["config.json", "generation_config.json", "tokenizer.json"])
-        fields = _read_json(folder / "config.json")
+        self._files = ModelFiles(model)
+        fields = _read_json(self._files.required("config.json"))
         self.config = parse_config(fields)
 
-        generation = folder / "generation_config.json"
-        eos = (fields | (_read_json(generation) if generation.exists() else {})).get("eos_token_id")
+        generation = self._files.optional("generation_config.json")
+        eos = (fields | (_read_json(generation) if generation else {})).get("eos_token_id")
         self.eos_ids = frozenset([eos] if isinstance(eos, int) else eos or ())
 
-        self._tokenizer = _read(folder / "tokenizer.json", lambda path: Tokenizer.from_file(str(path)))
+        tokenizer = self._files.required("tokenizer.json")
+        self._tokenizer = _read(tokenizer, lambda path: Tokenizer.from_file(str(path)))
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
 
@@ -62,31 +64,16 @@ class Checkpoint:
 
     @cached_property
     def _file_of_tensor(self) -> dict[str, Path]:
-        folder = _fetch(self._model, ["model*.safetensors", "model.safetensors.index.json"])
-        index = folder / "model.safetensors.index.json"
-        if index.exists():
-            return {name: folder / shard for name, shard in _read_json(index)["weight_map"].items()}
-        path = folder / "model.safetensors"
+        if index := self._files.optional("model.safetensors.index.json"):
+            shard_of_tensor = _read_json(index)["weight_map"]
+            paths = {shard: self._files.required(shard) for shard in sorted(set(shard_of_tensor.values()))}
+            return {name: paths[shard] for name, shard in shard_of_tensor.items()}
+        path = self._files.required("model.safetensors")
         with _open_tensors(path) as file:
             return dict.fromkeys(file.keys(), path)
 
 
-def _fetch(model: str, patterns: list[str]) -> Path:
-    if Path(model).is_dir():
-        return Path(model)
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(model, allow_patterns=patterns))
-    except Exception as error:  # The hub's errors, and those of its HTTP client, share no narrower base.
-        raise ValueError(
-            f"{model} is not a folder, and the Hugging Face hub did not give it: {error}"
-        ) from error
-
-
 def _read(path: Path, parse: Callable[[Path], Any]) -> Any:
-    if not path.is_file():
-        raise ValueError(f"{path.parent} has no {path.name}")
     try:
         return parse(path)
     except Exception as error:  # tokenizers raises nothing narrower.
