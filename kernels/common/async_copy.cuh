@@ -26,11 +26,15 @@ struct CachePolicy {
   }
 };
 
+// Reads only the first `bytes` of the 16, from 0 to all, and writes zeros for the rest.
+__device__ __forceinline__ void copy_prefix_async(uint32_t target, const void* source, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
+               : "memory");
+}
+
 // Copies 16 bytes if `wanted`. If not, it writes zeros and does not read `source`.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool wanted) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
-               "r"(wanted ? 16 : 0)
-               : "memory");
+  copy_prefix_async(target, source, wanted ? 16 : 0);
 }
 
 // ptxas 13.0 makes an illegal instruction of this if it can split a warp-uniform term off `target`. CI looks
@@ -51,12 +55,6 @@ __device__ __forceinline__ void copy_8_bytes_async(uint32_t target, const void* 
 __device__ __forceinline__ void copy_4_bytes_async(uint32_t target, const void* source, bool wanted) {
   asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], 4, %2;" ::"r"(target), "l"(source),
                "r"(wanted ? 4 : 0)
-               : "memory");
-}
-
-// Reads only the first `bytes` of the 16, from 0 to all, and writes zeros for the rest.
-__device__ __forceinline__ void copy_prefix_async(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
                : "memory");
 }
 

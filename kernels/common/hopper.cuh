@@ -152,25 +152,23 @@ bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)[kAxes]
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
 }
 
+__device__ __forceinline__ uint64_t cache_hint(bool read_once) {
+  using Hint = cute::TMA::CacheHintSm90;
+  return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
+}
+
 // Starts the copy of one box of `bytes`, and holds the barrier open until it has landed.
 __device__ __forceinline__ void copy_box(void* target, const CUtensorMap& map, const int32_t (&at)[5],
                                          uint32_t bytes, Barrier& barrier, bool read_once = false) {
-  using Hint = cute::TMA::CacheHintSm90;
   barrier.expect_transaction(bytes);
-  cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier),
-                               static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL),
-                               target, at[0], at[1], at[2], at[3], at[4]);
+  cute::SM90_TMA_LOAD_5D::copy(&map, reinterpret_cast<uint64_t*>(&barrier), cache_hint(read_once), target,
+                               at[0], at[1], at[2], at[3], at[4]);
 }
 
 // In a map of three axes.
 struct BoxPlace {
   int32_t within_line, line, matrix;
 };
-
-__device__ __forceinline__ uint64_t cache_hint(bool read_once) {
-  using Hint = cute::TMA::CacheHintSm90;
-  return static_cast<uint64_t>(read_once ? Hint::EVICT_FIRST : Hint::EVICT_NORMAL);
-}
 
 // Starts the copy of one box, whose bytes the barrier must be told to expect. A multicast gives it to each of
 // `ctas`, a mask of ranks, at that address and on that barrier.
