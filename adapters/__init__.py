@@ -14,10 +14,13 @@ _BY_ARRAY_TYPE: dict[type, Adapter] = {}
 
 
 def adapter_for(op: Declaration, array: Any) -> Adapter:
-    pytorch = sys.modules.get("torch")
-    # Dynamo would guard on the cache, and compile again whenever it grows.
-    if pytorch is not None and pytorch.compiler.is_dynamo_compiling():
-        return _load("torch")
+    # Dynamo must see neither dictionary: it would compile again whenever the cache grows, and it fails if a
+    # module is imported while it reads sys.modules.
+    if hasattr(array, "__torch_function__"):
+        import torch
+
+        if torch.compiler.is_dynamo_compiling():
+            return _load("torch")
     adapter = _BY_ARRAY_TYPE.get(type(array))
     if adapter is None:
         adapter = _BY_ARRAY_TYPE[type(array)] = _load(_framework_of(op, array))

@@ -84,6 +84,15 @@ def test_planning_in_place_when_compiled(backend, compiles_once):
 
 
 @on_torch
+def test_tracing_reads_no_table_of_modules(backend, compiles_once, monkeypatch):
+    # Dynamo fails if the table grows while it reads it, as its own imports can make it.
+    x = backend.array(np.ones((2, 8), np.float32))
+    expected = kernrt.silu_and_mul(x)
+    monkeypatch.setattr(kernrt.adapters, "sys", None)
+    assert_same(backend, [traced(lambda x: kernrt.silu_and_mul(x))(x)], [expected])
+
+
+@on_torch
 def test_the_other_ops_when_compiled(backend, rng, compiles_once):
     def ops(x, residual, weight, offset):
         x, residual = kernrt.add_rmsnorm(x, residual, weight, 1e-5)
