@@ -50,7 +50,10 @@ class Batch:
         self.q = draw((self.qo_indptr[-1] + padding, heads[0], head_dim), dtype)
         self.q[self.qo_indptr[-1] :] = np.nan
         self.keys = [draw((length, heads[1], head_dim), self.kv_dtype) for length in kv_lens]
-        self.values = [draw((length, heads[1], self.head_dim_v), self.kv_dtype) for length in kv_lens]
+        self.values = [self._values_for(keys, draw) for keys in self.keys]
+
+    def _values_for(self, keys, draw):
+        return draw((*keys.shape[:2], self.head_dim_v), self.kv_dtype)
 
     def _normals(self):
         rng = np.random.default_rng(self.seed)

@@ -12,6 +12,8 @@ from attention_paths import assert_same_bits, each_gpu_kernel, each_kernel, each
 class Prompt:
     """The last `tokens` of a causal request, whose results in one call every other way must repeat."""
 
+    make_batch = Batch
+
     def __init__(self, kernels, keys, tokens, head_values=False, **options):
         # With float16 and peaked weights, another order of sums shows in many of the outputs.
         self.options = {
@@ -20,7 +22,7 @@ class Prompt:
             "sm_scale": 0.2,
             "batch_invariant": True,
         } | options
-        self.kernels, self.whole = kernels, Batch([keys], [tokens], **self.options)
+        self.kernels, self.whole = kernels, self.make_batch([keys], [tokens], **self.options)
         if head_values:
             self.whole.with_sinks().with_scales()
         self.results = kernels.run(self.whole)
@@ -34,7 +36,9 @@ class Prompt:
         past = self.whole.kv_lens[0] - self.whole.qo_lens[0]
         lengths = [*before, *((past + end, end - start) for start, end in chunks), *after]
         kv_lens, qo_lens = zip(*lengths, strict=True)
-        batch = Batch(kv_lens, None if set(qo_lens) == {1} else qo_lens, seed=1, **self.options | placement)
+        batch = self.make_batch(
+            kv_lens, None if set(qo_lens) == {1} else qo_lens, seed=1, **self.options | placement
+        )
         batch.head_values = self.whole.head_values
         for request, (start, end) in enumerate(chunks, len(before)):
             batch.q[batch.rows_of(request)] = self.whole.q[start:end]

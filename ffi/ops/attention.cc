@@ -1,41 +1,10 @@
 // Attention's exports: planning, running, the one-request form, and the handles that C keeps them in.
+#include "ffi/ops/attention_handles.h"
 #include "ffi/ops/attention_plan.h"
 #include "ffi/ops/attention_run.h"
-#include "ffi/runtime/export.h"
 
 namespace kernrt::ffi {
 namespace {
-
-AttentionSpec parse_config(std::string_view text) {
-  AttentionConfig config;
-  declaration_of<AttentionConfig>().read_text(text, &config);
-  return config.checked();
-}
-
-// What makes a workspace a plan. TVM-FFI callers pass it with every call; in C the handle holds it.
-struct PlanIdentity {
-  std::string_view config = "";
-  PlanCapacity capacity;
-  const AttentionSpec* from_handle = nullptr;
-
-  void declare(Declaration& op) const {
-    op.option("config", config, "the fields of attention_config, as name=value,name=value").not_in_c_struct();
-    op.option("batch_size", capacity.batch_size, "").not_in_c_struct();
-    op.option("max_tokens", capacity.max_tokens, "").not_in_c_struct();
-    op.option("max_qo_len", capacity.max_qo_len, "").not_in_c_struct();
-    op.option("max_kv_len", capacity.max_kv_len, "").not_in_c_struct();
-    op.option("prefix_levels", capacity.prefix_levels, "").not_in_c_struct();
-    op.option("max_prefix_groups", capacity.max_prefix_groups, "").not_in_c_struct();
-    op.option("block_queries", capacity.block_queries, "").not_in_c_struct();
-    op.option("block_keys", capacity.block_keys, "").not_in_c_struct();
-    op.option("max_block_rows", capacity.max_block_rows, "").not_in_c_struct();
-    op.option("max_blocks", capacity.max_blocks, "").not_in_c_struct();
-  }
-
-  AttentionSpec spec() const {
-    return from_handle ? *from_handle : with_capacity(parse_config(config), capacity);
-  }
-};
 
 struct PlanUpdate {
   static constexpr const char* kName = "plan_update";
@@ -89,6 +58,7 @@ struct PlanRun {
 
   void run(Call& call) const {
     const AttentionSpec spec = identity.spec();
+    require(!spec.is_latent(), "plan was made for MLA, which mla_run takes; expected one for attention");
     plan.expect_bytes(spec.bytes());
     attention::RunParams params = run_params(spec, inputs, call);
     void* memory = call.take_scratch(scratch, scratch_bytes(spec));
@@ -165,42 +135,10 @@ struct SingleAttention {
   }
 };
 
-// Checks a configuration, and returns "fixed per_request per_token": a workspace's bytes are linear in those.
-int workspace_terms(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny* result) {
-  return guarded_for_ffi("Attention", [&] {
-    require(count == 1, "got ", count, " arguments, expected the configuration");
-    const attention::WorkspaceTerms size(parse_config(text_from(values[0], "config")).shape);
-    return_text(std::to_string(size.fixed) + " " + std::to_string(size.per_request) + " " +
-                    std::to_string(size.per_token),
-                result);
-  });
-}
-
-struct PlanHandle {
-  AttentionSpec spec;
-  DLTensor workspace;
-  int64_t bytes;
-
-  template <class Method>
-  Method bind(const void* args) const {
-    Method method{.plan = Tensor(&workspace, "plan"), .identity = {.from_handle = &spec}};
-    return from_c_struct(args, method);
-  }
-};
-
-template <class T>
-T& given(T* pointer, const char* name) {
-  require(pointer != nullptr, name, " is NULL");
-  return *pointer;
-}
-
 }  // namespace
 
 KERNRT_EXPORTED int kernrt_attention_create(const void* config, void** attention) {
-  return guarded_for_c("attention_create", [&] {
-    given(attention, "attention") = nullptr;
-    *attention = new AttentionSpec(from_c_struct<AttentionConfig>(config).checked());
-  });
+  return create_attention<AttentionConfig>("attention_create", config, attention);
 }
 
 KERNRT_EXPORTED void kernrt_attention_destroy(void* attention) {
@@ -258,4 +196,4 @@ KERNRT_EXPORT_RECORD(plan_capacity, kernrt::ffi::PlanCapacity);
 KERNRT_EXPORT_METHOD(plan_update, kernrt::ffi::PlanUpdate);
 KERNRT_EXPORT_METHOD(plan_run, kernrt::ffi::PlanRun);
 KERNRT_EXPORT_OP(attention, kernrt::ffi::SingleAttention);
-KERNRT_EXPORT_FUNCTION(attention_workspace_terms, kernrt::ffi::workspace_terms);
+KERNRT_EXPORT_FUNCTION(attention_workspace_terms, kernrt::ffi::workspace_terms<kernrt::ffi::AttentionConfig>);

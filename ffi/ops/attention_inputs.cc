@@ -10,14 +10,6 @@ namespace {
 
 using namespace attention;
 
-void check_rows(const Tensor& tensor, DType dtype, const Shape& shape, const Call& call) {
-  tensor.expect_type(dtype);
-  tensor.expect_dense_rows();
-  const int bytes = is_fp8(dtype) && !shape.has_whole_fp8_packs() ? 8 : 16;
-  require(!call.on_gpu() || tensor.rows_aligned_to(bytes), tensor.name(),
-          " has rows that do not start at multiples of ", bytes, " bytes, which attention on a GPU needs");
-}
-
 // The shape of `other`, but for rows of `dim`.
 void expect_like(const Tensor& tensor, const Tensor& other, int64_t dim) {
   if (dim == other.size(-1)) return tensor.expect_shape_of(other);
@@ -26,16 +18,16 @@ void expect_like(const Tensor& tensor, const Tensor& other, int64_t dim) {
           ", expected a last axis of head_dim_v = ", dim);
 }
 
-TokenArray token_array(const Tensor& tensor) {
-  return tensor ? TokenArray{tensor.data(), tensor.stride(0), tensor.stride(1)} : TokenArray{};
-}
-
-// The axes of k and v. A packed array has no page axis.
+// The axes of k and v. A packed array has no page axis, and a latent cache none for heads.
 struct KvAxes {
-  bool paged;
+  bool paged, has_heads;
   int slot, head;
 
-  KvAxes(bool paged, bool head_major) : paged(paged), slot(paged + head_major), head(paged + !head_major) {}
+  KvAxes(const AttentionSpec& spec, const RunInputs& inputs)
+      : paged(inputs.page_table),
+        has_heads(!spec.is_latent()),
+        slot(paged + spec.head_major),
+        head(paged + !spec.head_major) {}
 
   void check(const Tensor& tensor, const Shape& shape) const {
     const int64_t heads = shape.kv_heads, dim = shape.head_dim;
@@ -53,7 +45,7 @@ struct KvAxes {
   KvArray array(const Tensor& tensor) const {
     const int bytes = tensor.element_bytes();
     return {tensor.data<const char>(), paged ? tensor.stride(0) * bytes : 0, tensor.stride(slot) * bytes,
-            tensor.stride(head) * bytes, static_cast<int32_t>(tensor.size(-1) * bytes)};
+            has_heads ? tensor.stride(head) * bytes : 0, static_cast<int32_t>(tensor.size(-1) * bytes)};
   }
 };
 
@@ -64,10 +56,15 @@ PageTable page_table_of(const RunInputs& inputs, const KvAxes& axes) {
     const int32_t keys = bounded("the number of keys in k", k.size(axes.slot), 0, INT32_MAX);
     return {.form = PageTable::Form::kPacked, .extent = keys, .pages = 1, .page_size = Divisor(INT32_MAX)};
   }
+  require(k.size(0) <= INT32_MAX, "the number of pages in ", k.name(), " is ", k.size(0), ", expected 0 to ",
+          INT32_MAX);
+  const int64_t page_size = k.size(axes.slot);
+  require(page_size >= 1 && page_size <= INT32_MAX, "the page size of ", k.name(), " is ", page_size,
+          ", expected 1 to ", INT32_MAX);
   PageTable table{.ids = ids.indices(),
                   .indptr = indptr.indices(),
-                  .pages = bounded("the number of pages in k", k.size(0), 0, INT32_MAX),
-                  .page_size = Divisor(bounded("the page size of k", k.size(axes.slot), 1, INT32_MAX))};
+                  .pages = static_cast<int32_t>(k.size(0)),
+                  .page_size = Divisor(static_cast<int32_t>(page_size))};
   if (indptr) {
     ids.expect_ndim(1, "[entries], since page_indptr is given");
     indptr.expect_ndim(1, "[batch + 1]");
@@ -150,30 +147,53 @@ void RunOptions::declare(Declaration& op) const {
   v_scale.declare(op, "v_scale", "v_scales");
 }
 
-RunParams run_params(const AttentionSpec& spec, const RunInputs& inputs, Call& call) {
-  const auto& [q, k, v, page_table, page_indptr, out, lse, options] = inputs;
-  const Shape& shape = spec.shape;
+void check_queries(const Tensor& q, int64_t dim, const char* axes, const Shape& shape, const Call& call) {
   if (call.on_gpu() && shape.dtype == DType::kFloat32) {
     fail(ErrorKind::kType, "dtype is float32, expected float16 or bfloat16 on a GPU");
   }
-  q.expect_shape({kAnySize, shape.qo_heads, shape.head_dim}, "[tokens, num_qo_heads, head_dim]");
-  require(q.size(0) <= shape.max_tokens, "q has ", q.size(0),
+  q.expect_shape({kAnySize, shape.qo_heads, dim}, axes);
+  require(q.size(0) <= shape.max_tokens, q.name(), " has ", q.size(0),
           " tokens, expected at most the plan's max_tokens = ", shape.max_tokens);
-  const KvAxes axes(bool{page_table}, spec.head_major);
-  axes.check(k, shape);
+}
+
+void check_rows(const Tensor& tensor, DType dtype, const Shape& shape, const Call& call) {
+  tensor.expect_type(dtype);
+  tensor.expect_dense_rows();
+  const int bytes = is_fp8(dtype) && !shape.has_whole_fp8_packs() ? 8 : 16;
+  require(!call.on_gpu() || tensor.rows_aligned_to(bytes), tensor.name(),
+          " has rows that do not start at multiples of ", bytes, " bytes, which attention on a GPU needs");
+}
+
+TokenArray token_array(const Tensor& tensor) {
+  return tensor ? TokenArray{tensor.data(), tensor.stride(0), tensor.stride(1)} : TokenArray{};
+}
+
+RunParams run_params(const AttentionSpec& spec, const RunInputs& inputs, Call& call) {
+  const Tensor &q = inputs.q, &k = inputs.k, &v = inputs.v, &out = inputs.out;
+  const Shape& shape = spec.shape;
+  check_queries(q, shape.head_dim, "[tokens, num_qo_heads, head_dim]", shape, call);
+  KvAxes(spec, inputs).check(k, shape);
   expect_like(v, k, shape.head_dim_v);
   expect_like(out, q, shape.head_dim_v);
   check_rows(q, shape.q_dtype, shape, call);
   check_rows(k, shape.kv_dtype, shape, call);
   check_rows(v, shape.kv_dtype, shape, call);
   check_rows(out, shape.dtype, shape, call);
+  return params_of_checked_rows(spec, inputs, call);
+}
+
+RunParams params_of_checked_rows(const AttentionSpec& spec, const RunInputs& inputs, Call& call) {
+  const auto& [q, k, v, page_table, page_indptr, out, lse, options] = inputs;
+  const Shape& shape = spec.shape;
+  const KvAxes axes(spec, inputs);
   for (const Tensor* tensor : {&k, &v}) {
     require(call.is_dry_run() || !certainly_overlap(out, *tensor), "out shares memory with ", tensor->name(),
             ", expected separate arrays");
   }
   if (lse) {
     lse.expect_type(DType::kFloat32);
-    lse.expect_shape({q.size(0), shape.qo_heads}, "[tokens, num_qo_heads]");
+    lse.expect_shape({q.size(0), shape.qo_heads},
+                     spec.is_latent() ? "[tokens, num_heads]" : "[tokens, num_qo_heads]");
   }
   const Scoring scoring = scoring_of(spec, options, call);
   const bool adjusts_scores = shape.bends_scores || options.q_scale.array || options.k_scale.array;

@@ -22,4 +22,12 @@ struct RunInputs {
 // Fills in what all parts of a plan share.
 attention::RunParams run_params(const AttentionSpec& spec, const RunInputs& inputs, Call& call);
 
+// Its steps, which MLA takes too.
+void check_queries(const Tensor& q, int64_t dim, const char* axes, const attention::Shape& shape,
+                   const Call& call);
+void check_rows(const Tensor& tensor, DType dtype, const attention::Shape& shape, const Call& call);
+attention::TokenArray token_array(const Tensor& tensor);
+// For inputs whose q, k, v and out are known to be right.
+attention::RunParams params_of_checked_rows(const AttentionSpec& spec, const RunInputs& inputs, Call& call);
+
 }  // namespace kernrt::ffi

@@ -22,17 +22,6 @@ struct PartStates {
   int64_t stride() const { return out_bytes + lse_bytes; }
 };
 
-void select_part(const AttentionSpec& spec, int32_t part, void* workspace, const Call& call,
-                 RunParams& params) {
-  params.shape = spec.shape_of(part);
-  params.config = spec.config_of(params.shape, call);
-  params.schedule = spec.schedule_of(part, workspace, params.config);
-  const bool has_views = part < spec.last_part() || spec.shape.sparse;
-  const Notes notes = has_views ? spec.notes_of(workspace) : Notes{};
-  params.views = notes.views;
-  params.blocks = notes.blocks;
-}
-
 merge::State state_of(const TokenArray& out, const TokenArray& lse, const Shape& shape) {
   auto rows = [&](const TokenArray& array, int bytes) {
     return Rows{static_cast<char*>(array.data),
@@ -84,10 +73,21 @@ void check_pages(const RunParams& params, const Request& request) {
 
 }  // namespace
 
+void select_part(const AttentionSpec& spec, int32_t part, void* workspace, const Call& call,
+                 RunParams& params) {
+  params.shape = spec.shape_of(part);
+  params.config = spec.config_of(params.shape, call);
+  params.schedule = spec.schedule_of(part, workspace, params.config);
+  const bool has_views = part < spec.last_part() || spec.shape.sparse;
+  const Notes notes = has_views ? spec.notes_of(workspace) : Notes{};
+  params.views = notes.views;
+  params.blocks = notes.blocks;
+}
+
 int64_t scratch_bytes(const AttentionSpec& spec) {
   auto bytes_for = [&](int32_t part) {
     const Shape shape = spec.shape_of(part);
-    return Scratch(nullptr, shape, choose_largest(shape, spec.overrides)).bytes;
+    return Scratch(nullptr, shape, spec.largest_config_of(shape)).bytes;
   };
   if (spec.last_part() == 0) return bytes_for(0);
   return (spec.last_part() + 1) * PartStates(spec).stride() +
@@ -107,8 +107,8 @@ void check_planned_values(const AttentionSpec& spec, RunParams params, const Ten
     require(header.fingerprint == schedule.fingerprint,
             "plan holds no schedule for this configuration and device; expected one that has been planned");
     require(header.refused == 0, "plan holds ", header.refused, " requests whose lengths break its bounds");
-    require(header.tokens <= params.tokens, "q has ", params.tokens, " tokens, expected at least the ",
-            header.tokens, " that were planned");
+    require(header.tokens <= params.tokens, inputs.q.name(), " has ", params.tokens,
+            " tokens, expected at least the ", header.tokens, " that were planned");
     for (int32_t index = 0; index < header.batch; ++index) {
       if (schedule.requests[index].q_len > 0) check_pages(params, schedule.requests[index]);
     }

@@ -5,6 +5,10 @@
 
 namespace kernrt::ffi {
 
+// Fills in what one part of a plan has of its own, but for the scratch.
+void select_part(const AttentionSpec& spec, int32_t part, void* workspace, const Call& call,
+                 attention::RunParams& params);
+
 int64_t scratch_bytes(const AttentionSpec& spec);
 
 // For call.checks_values(): that the plan was made for this run, and that q and the page table cover it.

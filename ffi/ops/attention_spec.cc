@@ -3,6 +3,8 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/mla/choose.h"
+
 namespace kernrt::ffi {
 namespace {
 
@@ -71,11 +73,34 @@ Sparsity sparsity_of(const PlanCapacity& capacity) {
           bounded("max_blocks", capacity.max_blocks, 0, INT32_MAX)};
 }
 
+void expect_plain(const PlanCapacity& capacity) {
+  for (const auto& [name, value] : {std::pair{"prefix_levels", capacity.prefix_levels},
+                                    {"block_queries", capacity.block_queries},
+                                    {"block_keys", capacity.block_keys},
+                                    {"max_block_rows", capacity.max_block_rows},
+                                    {"max_blocks", capacity.max_blocks}}) {
+    require(value == 0, name, " is ", value, ", expected 0: MLA has no shared prefixes or block patterns");
+  }
+}
+
+template <class Record>
+AttentionSpec parsed(std::string_view text) {
+  Record config;
+  declaration_of<Record>().read_text(text, &config);
+  return config.checked();
+}
+
 }  // namespace
 
 Config AttentionSpec::config_of(const Shape& part, const Call& call) const {
-  if (!call.on_gpu() || call.is_dry_run()) return choose_for_cpu(part, overrides);
-  return choose(part, gpu_at(call.device().device_id), overrides);
+  if (!call.on_gpu() || call.is_dry_run())
+    return is_latent() ? mla::choose_for_cpu(part, overrides) : choose_for_cpu(part, overrides);
+  const Gpu& gpu = gpu_at(call.device().device_id);
+  return is_latent() ? mla::choose(part, gpu, overrides) : choose(part, gpu, overrides);
+}
+
+Config AttentionSpec::largest_config_of(const Shape& part) const {
+  return is_latent() ? mla::choose_largest(part) : choose_largest(part, overrides);
 }
 
 void AttentionConfig::declare(Declaration& record) const {
@@ -144,6 +169,48 @@ AttentionSpec AttentionConfig::checked() const {
   return spec;
 }
 
+void MlaConfig::declare(Declaration& record) const {
+  record.doc("What stays the same from step to step in multi-head latent attention.");
+  record.option("num_heads", num_heads, "on this shard, 1 to 128");
+  record.option("dtype", dtype,
+                "of the queries and the output: float16 or bfloat16; on the CPU also float32");
+  record.option("sm_scale", sm_scale, "multiplies the scores; must be set");
+  record.option("kv_dtype", kv_dtype, "of the cache: an FP8 type, or empty for dtype");
+  record.option("causal", causal, "a query sees the keys up to its own, counted from the request's end");
+  record.option("batch_invariant", batch_invariant,
+                "a token's bits do not depend on the batch, or on how its request was chunked");
+  record.option("_ctas", ctas, "").not_in_c_struct();
+  record.option("_min_share", min_share, "").not_in_c_struct();
+  record.option("_portable", portable, "").not_in_c_struct();
+}
+
+AttentionSpec MlaConfig::checked() const {
+  if (is_fp8(parse_dtype("dtype", dtype))) {
+    fail(ErrorKind::kType, "dtype is '", dtype,
+         "', expected float16, bfloat16 or float32; only kv_dtype may be FP8");
+  }
+  const AttentionConfig on_latents{.num_qo_heads = bounded("num_heads", num_heads, 1, mla::kMaxHeads),
+                                   .num_kv_heads = 1,
+                                   .head_dim = mla::kLatentDim,
+                                   .dtype = dtype,
+                                   .kv_dtype = kv_dtype,
+                                   .causal = causal,
+                                   .batch_invariant = batch_invariant,
+                                   .sm_scale = positive("sm_scale", sm_scale),
+                                   .ctas = ctas,
+                                   .min_share = min_share,
+                                   .portable = portable};
+  AttentionSpec spec = on_latents.checked();
+  spec.shape.head_dim = mla::kKeyDim;
+  return spec;
+}
+
+AttentionSpec parse_config(std::string_view text) {
+  constexpr std::string_view kLatent = "mla:";
+  return text.starts_with(kLatent) ? parsed<MlaConfig>(text.substr(kLatent.size()))
+                                   : parsed<AttentionConfig>(text);
+}
+
 void PlanCapacity::declare(Declaration& record) const {
   record.doc("Bounds on every batch that a plan will hold. Its size and its launches depend on these alone.");
   record.option("batch_size", batch_size, "the most requests");
@@ -172,6 +239,7 @@ AttentionSpec with_capacity(AttentionSpec spec, const PlanCapacity& capacity) {
   shape.max_qo_len = promise("max_qo_len", one_each && capacity.max_qo_len == -1 ? 1 : capacity.max_qo_len,
                              shape.max_tokens);
   shape.max_kv_len = promise("max_kv_len", capacity.max_kv_len, kMaxKvLen);
+  if (spec.is_latent()) expect_plain(capacity);
   spec.sparsity = sparsity_of(capacity);
   shape.sparse = spec.sparsity.block_keys > 0;
   spec.sharing = sharing_of(shape, capacity);

@@ -1,8 +1,9 @@
-// Attention's configuration and a plan's bounds, as callers give them and once they are checked.
+// The configurations of attention and of MLA, and a plan's bounds, as callers give them and once they are
+// checked.
 #pragma once
 
 #include "ffi/runtime/call.h"
-#include "kernels/attention/params.h"
+#include "kernels/mla/params.h"
 
 namespace kernrt::ffi {
 
@@ -13,11 +14,15 @@ struct AttentionSpec : attention::Layout {
   double sm_scale, soft_cap;
   attention::Rope rope;
 
+  bool is_latent() const { return mla::is_latent(shape); }
   attention::Config config_of(const attention::Shape& part, const Call& call) const;
+  // The one that needs the most scratch.
+  attention::Config largest_config_of(const attention::Shape& part) const;
 };
 
 struct AttentionConfig {
   static constexpr const char* kName = "attention_config";
+  static constexpr const char* kPythonName = "Attention";
   int64_t num_qo_heads = 0, num_kv_heads = 0, head_dim = 0, head_dim_v = 0, window_left = -1;
   std::string_view dtype = "bfloat16", kv_dtype = "", out_dtype = "", layout = "NHD";
   bool causal = false, alibi = false, batch_invariant = false;
@@ -30,6 +35,22 @@ struct AttentionConfig {
 
   AttentionSpec checked() const;
 };
+
+struct MlaConfig {
+  static constexpr const char* kName = "mla_config";
+  static constexpr const char* kPythonName = "MLA";
+  int64_t num_heads = 0;
+  std::string_view dtype = "bfloat16", kv_dtype = "";
+  double sm_scale = 0;
+  bool causal = true, batch_invariant = false;
+  int64_t ctas = 0, min_share = 0, portable = 0;
+
+  void declare(Declaration& record) const;
+  AttentionSpec checked() const;
+};
+
+// "name=value,name=value" with the fields of an AttentionConfig, or "mla:" and then those of an MlaConfig.
+AttentionSpec parse_config(std::string_view text);
 
 struct PlanCapacity {
   static constexpr const char* kName = "plan_capacity";

@@ -20,19 +20,22 @@ cache::Pages pages_of(const Tensor& paged, const Tensor& source, bool head_major
   return {paged.data(), paged.stride(0), paged.stride(head_major ? 2 : 1), paged.stride(head_major ? 1 : 2)};
 }
 
+}  // namespace
+
 DType checked_cache_type(const Tensor& k_cache, const Tensor& k) {
   const DType dtype = k.stored_type(), cache_dtype = k_cache.stored_type();
   if (cache_dtype != dtype && (is_fp8(dtype) || !is_fp8(cache_dtype))) {
-    fail(ErrorKind::kType, "k_cache has dtype ", TypeName{k_cache.dtype()}, ", expected that of ", k.name(),
-         ", ", TypeName{k.dtype()}, is_fp8(dtype) ? "" : ", or float8_e4m3fn or float8_e5m2");
+    fail(ErrorKind::kType, k_cache.name(), " has dtype ", TypeName{k_cache.dtype()}, ", expected that of ",
+         k.name(), ", ", TypeName{k.dtype()}, is_fp8(dtype) ? "" : ", or float8_e4m3fn or float8_e5m2");
   }
   return cache_dtype;
 }
 
-HeadScale checked_scale(Call& call, const ScaleArgument& scale, const char* name, const Tensor& k) {
-  require(!is_fp8(k.stored_type()) || (scale.scalar == 1 && !scale.array), name, " is given and k has dtype ",
-          TypeName{k.dtype()}, ", expected no scale: FP8 inputs are copied as they are");
-  return scale.checked(name, k.size(-2), call);
+HeadScale checked_scale(Call& call, const ScaleArgument& scale, const char* name, const Tensor& k,
+                        int64_t heads) {
+  require(!is_fp8(k.stored_type()) || (scale.scalar == 1 && !scale.array), name, " is given and ", k.name(),
+          " has dtype ", TypeName{k.dtype()}, ", expected no scale: FP8 inputs are copied as they are");
+  return scale.checked(name, heads, call);
 }
 
 void check_slots(Call& call, const Tensor& slots, const cache::Params& params) {
@@ -43,8 +46,6 @@ void check_slots(Call& call, const Tensor& slots, const cache::Params& params) {
             ", expected 0 to ", params.slot_count - 1, ", or -1 for padding");
   }
 }
-
-}  // namespace
 
 int alignment_of(std::initializer_list<const Tensor*> tensors) {
   uint64_t offsets = kPackBytes;
@@ -80,8 +81,8 @@ cache::Params CacheArguments::checked(Call& call, const Tensor& k, const Tensor&
   const cache::Pages k_pages = pages_of(k_cache, k, head_major, kAnySize, kAnySize);
   const int64_t pages = k_cache.size(0), page_size = k_cache.size(head_major ? 2 : 1);
   const cache::Pages v_pages = pages_of(v_cache, v, head_major, pages, page_size);
-  const HeadScale k_scales = checked_scale(call, k_scale, "k_scale", k);
-  const HeadScale v_scales = checked_scale(call, v_scale, "v_scale", k);
+  const HeadScale k_scales = checked_scale(call, k_scale, "k_scale", k, k.size(-2));
+  const HeadScale v_scales = checked_scale(call, v_scale, "v_scale", k, k.size(-2));
   const bool is_copy = dtype == cache_dtype && k_scales.is_one() && v_scales.is_one();
   const cache::Params params{
       .shape = {count_rows(k, 2), static_cast<int32_t>(k.size(-2)), static_cast<int32_t>(k.size(-1)),

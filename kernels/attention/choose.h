@@ -29,6 +29,8 @@ struct Config {
   int32_t short_workers;
   // The fewest steps that are worth a worker.
   int32_t min_share;
+  // If not 0, what a short-list item costs, in steps, however few the requests are.
+  int32_t item_cost;
 
   // If not 0, each request has this many short-list workers of its own. They form a cluster, which merges
   // their results in shared memory, so a run is a single launch.

@@ -2,13 +2,14 @@
 //
 // A vector's lanes are rows of the tile, so the softmax needs no step across lanes, and both products
 // multiply a vector by a single element of K or V.
+#include "kernels/attention/cpu.h"
+
 #include <algorithm>
 #include <cmath>
 #include <memory>
 #include <numbers>
 #include <vector>
 
-#include "kernels/attention/params.h"
 #include "kernels/common/cpu_rows.h"
 
 namespace kernrt::attention {
@@ -19,18 +20,18 @@ using simd::kLanes;
 
 constexpr int kBlockKeys = 32;
 constexpr int kUnroll = 8;  // independent sums, to cover the latency of a multiply-add
-constexpr int kMaxDim = kMaxHeadDim;
+constexpr int kMaxDim = kMaxHeadDim, kMaxKeyDim = kMaxDim + Tails::kMaxDim;
 
 // The code outside simd::vectorised takes a vector's alignment to be 16, and the code inside it 32.
 struct alignas(sizeof(Floats)) RowGroup {
-  Floats q[kMaxDim], sums[kMaxDim];
+  Floats q[kMaxKeyDim], sums[kMaxDim];
   Floats peak, mass;  // the greatest score so far, and the sum of exp(score - peak)
   Floats factor, slope;
   simd::Ints token, position, key_begin, key_end, mask_origin;
 };
 
 struct KeyBlock {
-  float k[kBlockKeys][kMaxDim], v[kBlockKeys][kMaxDim];
+  float k[kBlockKeys][kMaxKeyDim], v[kBlockKeys][kMaxDim];
   int32_t positions[kBlockKeys];
 };
 
@@ -67,8 +68,9 @@ class Rotator {
 // Keys that the request does not own become zeros.
 class KeyReader {
  public:
-  KeyReader(const RunParams& params, const Request& request, int head, const Rotator& rotator)
-      : params_(params), rotator_(rotator), head_(head), first_key_(request.first_key) {
+  KeyReader(const RunParams& params, const Tails& tails, const Request& request, int head,
+            const Rotator& rotator)
+      : params_(params), tails_(tails), rotator_(rotator), head_(head), first_key_(request.first_key) {
     const TokenView view = params.view_of(request, 0);
     first_block_ = view.first_block;
     origin_ = params.table.origin_of(request, params.shape.sparse ? view.kv_len : request.kv_len);
@@ -85,7 +87,10 @@ class KeyReader {
       }
       const int32_t position = block.positions[key] = params_.position_of(first + key, first_block_);
       const KeyPlace place = params_.table.place_of(origin_, position);
-      load_row(params_.k.at(place, head_), shape.kv_dtype, block.k[key], shape.head_dim);
+      const int lead = shape.head_dim - tails_.dim;
+      load_row(params_.k.at(place, head_), shape.kv_dtype, block.k[key], lead);
+      if (tails_.dim > 0)
+        load_row(tails_.k.at(place, head_), shape.kv_dtype, block.k[key] + lead, tails_.dim);
       load_row(params_.v.at(place, head_), shape.kv_dtype, block.v[key], shape.head_dim_v);
       rotator_.turn(block.k[key], position);
     }
@@ -93,6 +98,7 @@ class KeyReader {
 
  private:
   const RunParams& params_;
+  const Tails& tails_;
   const Rotator& rotator_;
   int head_, first_key_, first_block_;
   int64_t origin_;
@@ -162,15 +168,17 @@ void finish_row(const RunParams& params, RunParams::QueryPlace place, float* val
   store_row<T>(params, place, values, lse);
 }
 
-void load_query(const RunParams& params, const WorkItem& item, int head, int row, const Rotator& rotator,
-                RowGroup& group) {
+void load_query(const RunParams& params, const Tails& tails, const WorkItem& item, int head, int row,
+                const Rotator& rotator, RowGroup& group) {
   const Shape& shape = params.shape;
   const auto place = params.query_of(item.request.q_begin, head, item.row_begin + row);
   const TokenView view = params.view_of(item.request, place.token - item.request.q_begin);
   const int lane = row % kLanes;
-  float values[kMaxDim];
+  const int lead = shape.head_dim - tails.dim;
+  float values[kMaxKeyDim];
   dispatch_stored(shape.q_dtype, [&]<class T>() {
-    convert_row(params.q.at<T>(place.token, place.head), values, shape.head_dim);
+    convert_row(params.q.at<T>(place.token, place.head), values, lead);
+    if (tails.dim > 0) convert_row(tails.q.at<T>(place.token, place.head), values + lead, tails.dim);
   });
   rotator.turn(values, view.position);
   for (int d = 0; d < shape.head_dim; ++d) group.q[d][lane] = values[d];
@@ -185,16 +193,17 @@ void load_query(const RunParams& params, const WorkItem& item, int head, int row
 }
 
 template <class T>
-void run_item(const RunParams& params, const WorkItem& item, int slot_head, int most_rows,
+void run_item(const RunParams& params, const Tails& tails, const WorkItem& item, int slot_head, int most_rows,
               const Partials& partials) {
   const int head = item.head + slot_head, dim = params.shape.head_dim_v,
             rows = tile_rows(item, params.group.value(), most_rows);
   const Rotator rotator(params);
   std::vector<RowGroup> groups(ceil_div(rows, kLanes));
   for (RowGroup& group : groups) group.peak = simd::splat(-INFINITY);
-  for (int row = 0; row < rows; ++row) load_query(params, item, head, row, rotator, groups[row / kLanes]);
+  for (int row = 0; row < rows; ++row)
+    load_query(params, tails, item, head, row, rotator, groups[row / kLanes]);
 
-  const KeyReader reader(params, item.request, head, rotator);
+  const KeyReader reader(params, tails, item.request, head, rotator);
   // Too large for the stack of every thread that may call.
   const auto block = std::make_unique_for_overwrite<KeyBlock>();
   for (int first = item.key_begin; first < item.key_end; first += kBlockKeys) {
@@ -238,7 +247,7 @@ void run_merge(const RunParams& params, const MergeJob& job, int slot_head, cons
 }
 
 template <class T>
-void run(const RunParams& params) {
+void run(const RunParams& params, const Tails& tails) {
   const Schedule& schedule = params.schedule;
   const Header& header = *schedule.header;
   const Scratch& scratch = params.scratch;
@@ -261,8 +270,8 @@ void run(const RunParams& params) {
                   [&](bool is_long, int worker, int head) {
                     const WorkItem* items = is_long ? schedule.long_items : schedule.short_items;
                     for (int at = worker; at != kNone && !items[at].is_idle(); at = items[at].next) {
-                      run_item<T>(params, items[at], head, is_long ? kLongRows : params.config.short_rows,
-                                  partials(is_long));
+                      run_item<T>(params, tails, items[at], head,
+                                  is_long ? kLongRows : params.config.short_rows, partials(is_long));
                     }
                   });
   for_each_worker(header.long_merges, [&](bool is_long, int worker, int head) {
@@ -279,8 +288,10 @@ void run(const RunParams& params) {
 
 }  // namespace
 
-void run_cpu(const RunParams& params) {
-  dispatch_float(params.shape.dtype, [&]<class T>() { run<T>(params); });
+void run_cpu(const RunParams& params, const Tails& tails) {
+  dispatch_float(params.shape.dtype, [&]<class T>() { run<T>(params, tails); });
 }
+
+void run_cpu(const RunParams& params) { run_cpu(params, Tails{}); }
 
 }  // namespace kernrt::attention

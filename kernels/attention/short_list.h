@@ -33,8 +33,10 @@ KERNRT_HD void plan_short_list(const PlanParams& params, Team& team, int32_t cou
   const int32_t launched = params.config.short_workers;
   // The division of the SMs leaves no worker to spare.
   if (workers == launched) workers = aligned_workers(count, workers);
-  // With few requests, every worker starts about one item.
-  const int32_t item_cost = count < workers ? 0 : kItemCost;
+  // With few requests, every worker starts about one item. Dear items count unless the lengths look equal.
+  const bool are_dear =
+      params.config.item_cost > 0 && count > 0 && int64_t{schedule.short_spans[0].steps} * count != steps;
+  const int32_t item_cost = are_dear ? params.config.item_cost : count < workers ? 0 : kItemCost;
   const int64_t cost = steps + count * item_cost;
   workers = static_cast<int32_t>(clamped<int64_t>(divide(cost, params.config.min_share), 1, workers));
   const Cutter<EvenCuts> cutter{schedule.short_spans,       count,

@@ -1,28 +1,19 @@
 """Attention: decode, prefill and mixed batches over a paged or packed KV cache."""
 
-import operator
 from dataclasses import dataclass, field
-from numbers import Real
 from typing import Any
 
 from kernrt._declarations import DECLARATIONS
-from kernrt._library import native
-from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_bound, host_integer, is_array, shape_of
+from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_bound, is_array, shape_of
 from kernrt._plan import NO_BOUND, Plan, all_scales, output_for
+from kernrt._planner import Planner, flag, integer, number, pattern_block, positive
 
-_PLAN_UPDATE = OPS["plan_update"]
 _ATTENTION = OPS["attention"]
 _DEFAULTS = {option.name: option.default for option in DECLARATIONS["attention_config"].arguments}
 
-# The library checks these too, but only once the workspace has been allocated.
-_MAX_ROWS = 1 << 30  # tokens times query heads
-_MAX_PREFIX_LEVELS = 64
-# The capacity for prefixes and blocks, of a plan that has neither.
-_PLAIN = (0,) * 6
-
 
 @dataclass(frozen=True, kw_only=True)
-class Attention:
+class Attention(Planner):
     """The static configuration of an attention layer. Immutable and hashable.
 
     Args:
@@ -63,9 +54,6 @@ class Attention:
     batch_invariant: bool = False
     # Overrides of the kernels' own choices, for tests and sweeps.
     _tuning: tuple[tuple[str, int], ...] = field(default=(), repr=False)
-    _config: str = field(init=False, repr=False, compare=False)
-    _out_dtype: str | None = field(init=False, repr=False, compare=False)
-    _workspace_terms: tuple[int, ...] = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         # Equal configurations get equal fields, so that they share plans and compiled code.
@@ -76,11 +64,12 @@ class Attention:
             raise ValueError(f"Attention: layout is {self.layout!r}, expected 'NHD' or 'HND'")
         options = {
             **fields,
-            **{name: self._flag(name) for name in ("causal", "alibi", "batch_invariant")},
-            **{name: _number("Attention", name, getattr(self, name)) for name in ("soft_cap", "rope_scale")},
             **{
-                name: _positive("Attention", name, getattr(self, name)) for name in ("rope_theta", "sm_scale")
+                name: flag("Attention", name, getattr(self, name))
+                for name in ("causal", "alibi", "batch_invariant")
             },
+            **{name: number("Attention", name, getattr(self, name)) for name in ("soft_cap", "rope_scale")},
+            **{name: positive("Attention", name, getattr(self, name)) for name in ("rope_theta", "sm_scale")},
             "layout": self.layout,
             **{f"_{name}": value for name, value in self._tuning},
         }
@@ -88,15 +77,14 @@ class Attention:
         config = ",".join(
             f"{name}={value}" for name, value in options.items() if value not in (None, _DEFAULTS[name])
         )
-        terms = native.call_for_text("kernrt.attention_workspace_terms", config or "dtype=bfloat16")
-        object.__setattr__(self, "_config", config)
-        object.__setattr__(self, "_out_dtype", self.out_dtype or _wide(self.dtype))
-        object.__setattr__(self, "_workspace_terms", tuple(map(int, terms.split())))
+        self._configure("attention", config or "dtype=bfloat16", self.out_dtype or _wide(self.dtype))
 
     def _sizes(self) -> dict[str, int | None]:
         names = ("num_qo_heads", "num_kv_heads", "head_dim", "window_left")
-        sizes: dict[str, int | None] = {name: self._integer(name) for name in names}
-        width = None if self.head_dim_v is None else self._integer("head_dim_v")
+        sizes: dict[str, int | None] = {
+            name: integer("Attention", name, getattr(self, name)) for name in names
+        }
+        width = None if self.head_dim_v is None else integer("Attention", "head_dim_v", self.head_dim_v)
         if width == 0 != sizes["head_dim"]:  # the native default
             raise ValueError("Attention: head_dim_v is 0, expected a positive size or None")
         return sizes | {"head_dim_v": None if width == sizes["head_dim"] else width}
@@ -110,18 +98,6 @@ class Attention:
             )
             dtypes[name] = None if given == usual else given
         return dtypes
-
-    def _integer(self, name: str) -> int:
-        try:
-            return operator.index(getattr(self, name))
-        except TypeError:
-            raise TypeError(f"Attention: {name} is {getattr(self, name)!r}, expected an integer") from None
-
-    def _flag(self, name: str) -> int:
-        value = getattr(self, name)
-        if is_array(value) or value not in (False, True):
-            raise TypeError(f"Attention: {name} is {value!r}, expected a bool")
-        return int(value)
 
     def plan(
         self,
@@ -155,128 +131,15 @@ class Attention:
             out: a plan of this configuration to overwrite, for its batch size or a smaller one. Its bounds
                 stay in force.
         """
-        if max_tokens is not None:
-            max_tokens = host_bound("plan", "max_tokens", max_tokens)
-        if max_qo_len is not None:
-            max_qo_len = host_bound("plan", "max_qo_len", max_qo_len)
-        if max_kv_len is not None:
-            max_kv_len = host_bound("plan", "max_kv_len", max_kv_len)
-        if out is None:
-            capacity = self._request_capacity(
-                kv_lens, qo_indptr is not None, max_tokens, max_qo_len, max_kv_len
-            )
-            fixed, per_request, per_token = self._workspace_terms
-            size = fixed + per_request * capacity[0] + per_token * capacity[1]
-            if prefix_lens is None and block is None and block_indptr is None and block_indices is None:
-                capacity += _PLAIN
-            else:
-                levels, groups = _prefix_capacity(prefix_lens)
-                queries, keys, block_rows, blocks = _block_capacity(block, block_indptr, block_indices)
-                capacity += (levels, groups, queries, keys, block_rows, blocks)
-                # As Layout::bytes has it, in arithmetic that a tracer can follow.
-                size = (levels + 1) * (size + per_request * (groups + block_rows)) + 4 * blocks
-            identity, workspace = (self._config, self._out_dtype, capacity), Fresh((size,), "uint8")
-        else:
-            self._check_reuse(out, max_tokens, max_qo_len, max_kv_len, block)
-            identity, workspace = out._identity, out._workspace
-            capacity = identity[2]
-        (planned,) = call(
-            _PLAN_UPDATE, kv_lens, qo_indptr, workspace, self._config, *capacity,
-            prefix_indptr, prefix_lens, block_indptr, block_indices,
+        return self._plan(
+            Plan, self.num_qo_heads, kv_lens, qo_indptr, max_tokens, max_qo_len, max_kv_len, out,
+            prefix_indptr, prefix_lens, block, block_indptr, block_indices,
         )  # fmt: skip
-        return out if out is not None and planned is workspace else Plan(planned, identity)
-
-    def _request_capacity(
-        self,
-        kv_lens: Array,
-        ragged: bool,
-        max_tokens: int | None,
-        max_qo_len: int | None,
-        max_kv_len: int | None,
-    ) -> tuple[int, ...]:
-        shape = getattr(kv_lens, "shape", None)
-        batch_size = shape[0] if shape else 0
-        if max_tokens is None:
-            if ragged:
-                raise ValueError("plan: max_tokens is missing, expected the most rows of q with qo_indptr")
-            max_tokens = batch_size
-        elif max_tokens > (most := _MAX_ROWS // self.num_qo_heads):
-            raise ValueError(f"plan: max_tokens is {max_tokens}, expected 0 to {most}")
-        if max_qo_len is None:
-            max_qo_len = NO_BOUND if ragged else 1
-        return batch_size, max_tokens, max_qo_len, NO_BOUND if max_kv_len is None else max_kv_len
-
-    def _check_reuse(
-        self, out: Plan, max_tokens: int | None, max_qo_len: int | None, max_kv_len: int | None, block: Any
-    ) -> None:
-        if not isinstance(out, Plan):
-            raise TypeError(f"plan: out has type {type(out).__name__}, expected a Plan")
-        config, _, (_, tokens, qo_len, kv_len, _, _, block_queries, block_keys, _, _) = out._identity
-        if config != self._config:
-            raise ValueError(f"plan: out was made for {config}, expected {self._config}")
-        for name, bound, held in (
-            ("max_tokens", max_tokens, tokens),
-            ("max_qo_len", max_qo_len, qo_len),
-            ("max_kv_len", max_kv_len, kv_len),
-        ):
-            if bound is not None and held != NO_BOUND and bound > held:
-                raise ValueError(
-                    f"plan: {name} is {bound}, expected at most the {held} that out was made for"
-                )
-        if block is not None and _block_shape("plan", block) != (block_queries, block_keys):
-            held = (block_queries, block_keys) if block_keys else None
-            raise ValueError(f"plan: block is {block}, expected the {held} that out was made for")
-
-
-def _prefix_capacity(prefix_lens: Array | None) -> tuple[int, int]:
-    if prefix_lens is None:
-        return 0, 0
-    shape = shape_of(prefix_lens) or (0,)
-    levels = shape[0] if len(shape) == 2 else 1
-    if not 1 <= levels <= _MAX_PREFIX_LEVELS:
-        raise ValueError(f"plan: prefix_lens has {levels} levels, expected 1 to {_MAX_PREFIX_LEVELS}")
-    return levels, shape[-1]
-
-
-def _block_capacity(block: Any, indptr: Array | None, indices: Array | None) -> tuple[int, int, int, int]:
-    ends, blocks = (shape_of(indptr) or (0,))[0], (shape_of(indices) or (0,))[0]
-    return (*_pattern_block("plan", block, indptr, indices), ends - 1 if ends > 0 else 0, blocks)
-
-
-def _pattern_block(op: str, block: Any, indptr: Array | None, indices: Array | None) -> tuple[int, int]:
-    """The native calls take (0, 0) for no pattern."""
-    return (0, 0) if block is None and indptr is None and indices is None else _block_shape(op, block)
-
-
-def _block_shape(op: str, block: Any) -> tuple[int, int]:
-    if not isinstance(block, (tuple, list)) or len(block) != 2:
-        raise TypeError(
-            f"{op}: block is {block!r}, expected the queries and the keys in a block of the pattern"
-        )
-    queries, keys = host_integer(op, "block[0]", block[0]), host_integer(op, "block[1]", block[1])
-    if queries < 1 or keys < 1:
-        raise ValueError(f"{op}: block is {block!r}, expected two positive sizes")
-    return queries, keys
 
 
 def _wide(dtype: str) -> str | None:
     """The output's dtype, where it cannot be that of q."""
     return "bfloat16" if "float8" in dtype else None
-
-
-def _number(op: str, name: str, value: Any) -> float:
-    if not isinstance(value, (float, Real)):
-        raise TypeError(f"{op}: {name} has type {type(value).__name__}, expected a number")
-    return float(value)
-
-
-def _positive(op: str, name: str, value: float | None) -> float:
-    """The native calls take 0 for None."""
-    if value is None:
-        return 0.0
-    if _number(op, name, value) == 0:
-        raise ValueError(f"{op}: {name} is 0, expected a positive number")
-    return float(value)
 
 
 def attention(
@@ -327,8 +190,8 @@ def attention(
         _ATTENTION, q, k, v, out, lse, mask,
         NO_BOUND if mask_width is None else host_bound("attention", "mask_width", mask_width),
         sinks, alibi_slopes, *all_scales(q_scale, k_scale, v_scale), causal, window_left, soft_cap, alibi,
-        _positive("attention", "rope_theta", rope_theta), rope_scale,
-        _positive("attention", "sm_scale", sm_scale), layout, batch_invariant,
-        *_pattern_block("attention", block, block_indptr, block_indices), block_indptr, block_indices,
+        positive("attention", "rope_theta", rope_theta), rope_scale,
+        positive("attention", "sm_scale", sm_scale), layout, batch_invariant,
+        *pattern_block("attention", block, block_indptr, block_indices), block_indptr, block_indices,
     )  # fmt: skip
     return out if lse is None else (out, lse)

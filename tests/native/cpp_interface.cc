@@ -446,6 +446,36 @@ void a_grammar_and_filters_lead_to_a_token_that_is_verified() {
   EXPECT(tokens.all_equal(5) && accepted.all_equal(1));
 }
 
+void latent_attention_on_a_cache_in_two_parts() {
+  auto config = kernrt::defaults(kernrt_mla_config_init);
+  config.num_heads = 2;
+  config.sm_scale = 0.1;
+  const kernrt::Attention mla(config);
+  auto capacity = kernrt::defaults(kernrt_plan_capacity_init);
+  capacity.batch_size = 1;
+  Array<uint8_t> workspace({mla.workspace_size(capacity)}, 0xff);
+  kernrt::Plan plan(mla, capacity, workspace.tensor);
+  Array<int32_t> kv_lens({1}, 512), table({1, 8}, 0);
+  auto lengths = kernrt::defaults(kernrt_plan_update_args_init);
+  lengths.kv_lens = &kv_lens.tensor;
+  plan.update(lengths, stream);
+
+  Array<BFloat16> q_nope({1, 2, 512}, 0), q_pe({1, 2, 64}, 0), out({1, 2, 512}, 0);
+  Array<BFloat16> cache({1, 64, 512}, kTwo), pe_cache({1, 64, 64}, kSeven);
+  Array<uint8_t> scratch({plan.scratch_size()}, 0xff);
+  auto args = kernrt::defaults(kernrt_mla_run_args_init);
+  args.q_nope = &q_nope.tensor;
+  args.q_pe = &q_pe.tensor;
+  args.cache = &cache.tensor;
+  args.pe_cache = &pe_cache.tensor;
+  args.page_table = &table.tensor;
+  args.out = &out.tensor;
+  args.scratch = &scratch.tensor;
+  args.kv_scale = 0.5;
+  plan.run(args, stream);
+  EXPECT(out.all_equal(kOne));
+}
+
 void a_token_is_rotated_into_the_cache() {
   Array<BFloat16> q({1, 2, 64}, kOne), k({1, 1, 64}, kTwo), v({1, 1, 64}, kSeven);
   Array<BFloat16> k_cache({1, 1, 1, 64}, 0), v_cache({1, 1, 1, 64}, 0);
@@ -508,6 +538,7 @@ int main() {
   pages_lead_to_a_slot_of_an_fp8_cache();
   options_with_a_shared_prefix();
   options_with_blocks();
+  latent_attention_on_a_cache_in_two_parts();
   a_grammar_and_filters_lead_to_a_token_that_is_verified();
   a_token_is_rotated_into_the_cache();
   quantisers_take_dirty_scratch_and_refuse_options_that_conflict();

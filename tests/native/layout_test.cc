@@ -81,7 +81,9 @@ void check_workspace(const Layout& layout, const Target& target) {
 void check_scratch(const Shape& shape, const Target& target) {
   const Config config = target.config_of(shape);
   const Scratch scratch(nullptr, shape, config);
-  EXPECT(scratch.bytes <= Scratch(nullptr, shape, choose_largest(shape, target.overrides)).bytes);
+  const Config largest =
+      mla::is_latent(shape) ? mla::choose_largest(shape) : choose_largest(shape, target.overrides);
+  EXPECT(scratch.bytes <= Scratch(nullptr, shape, largest).bytes);
   Cursor cursor{0};
   auto pass_partials = [&](const Partials& partials, bool merges, int64_t workers) {
     const int64_t rows = merges ? 2 * (workers - 1) * partials.heads * partials.rows : 0;
@@ -101,7 +103,7 @@ void check_scratch(const Shape& shape, const Target& target) {
 }
 
 void check_random_layout() {
-  const Layout layout = random_layout();
+  const Layout layout = one_in(8) ? Layout{random_batch(random_latent_shape(), 5000).shape} : random_layout();
   const Overrides overrides = random_target().overrides;
   auto check_on = [&](const Gpu* gpu) {
     const Target target{gpu, overrides};

@@ -10,7 +10,7 @@ namespace {
 // How many batches took each path, so that a change of tuning cannot leave a check with nothing to check.
 struct {
   int clusters, short_cuts, long_cuts, whole_long_tiles, divided_sms;
-  int short_windows, long_windows, long_invariant_tiles, cut_invariant_tiles, fp8_products;
+  int dear_items, short_windows, long_windows, long_invariant_tiles, cut_invariant_tiles, fp8_products;
 } reached;
 
 PlanParams planned(const Batch& batch, Memory& memory) {
@@ -27,7 +27,8 @@ PlanParams planned(const Batch& batch, Memory& memory) {
 void check_short_balance(const PlanParams& plan, const List& list, Work work, int32_t workers) {
   const Config& config = plan.config;
   if (config.cluster == 0) {
-    const int64_t share = greater<int64_t>(2 * config.min_share - 1, ceil_div(8 * work.total, 7 * workers));
+    const int64_t total = work.total + work.tiles * greater(0, config.item_cost - kItemCost);
+    const int64_t share = greater<int64_t>(2 * config.min_share - 1, ceil_div(8 * total, 7 * workers));
     const int64_t starts = work.tiles < workers ? lesser(share, work.tiles) : 2;
     EXPECT(list.greatest_load() <= share + share / 16 + starts * kItemCost);
     return;
@@ -84,6 +85,7 @@ void check_valid_batch(const Batch& batch) {
   auto skips_keys = [](const WorkItem& item) { return item.slot == kNone && item.key_begin > 0; };
   reached.clusters += plan.config.cluster > 1;
   reached.short_cuts += !shorts.merges.empty();
+  reached.dear_items += plan.config.item_cost > kItemCost && !shorts.merges.empty();
   reached.long_cuts += !longs.merges.empty();
   reached.whole_long_tiles += !longs.items.empty() && longs.merges.empty();
   reached.short_windows += plan.config.cluster == 0 && std::ranges::any_of(shorts.items, skips_keys);
@@ -116,12 +118,16 @@ void check_malformed_batch(Batch batch) {
   safe_lists_of(planned(batch, memory), batch.size());
 }
 
-void check_random_batch() {
-  const int32_t kv_heads = one_of({1, 2, 3, 8, 32, 400}), group = one_of({1, 2, 4, 7, 8, 16, 24, 71, 130});
-  const Batch batch = random_batch(random_shape(kv_heads, kv_heads > 8 ? 1 : group), 500000);
+void check_batch(const Batch& batch) {
   check_valid_batch(batch);
   check_bad_lengths(batch);
   check_malformed_batch(batch);
+}
+
+void check_random_batch() {
+  const int32_t kv_heads = one_of({1, 2, 3, 8, 32, 400}), group = one_of({1, 2, 4, 7, 8, 16, 24, 71, 130});
+  check_batch(random_batch(random_shape(kv_heads, kv_heads > 8 ? 1 : group), 500000));
+  if (one_in(2)) check_batch(random_batch(random_latent_shape(), 50000));
 }
 
 // The commonest prefill, at sizes that the random batches leave out.
@@ -155,7 +161,7 @@ void check_invariant_decodes(const Gpu& gpu, const std::vector<int64_t>& kv_lens
 int main(int, char** arguments) {
   for_each_seed(arguments[1], check_random_batch);
   EXPECT(reached.clusters > 0 && reached.short_cuts > 0 && reached.long_cuts > 0);
-  EXPECT(reached.whole_long_tiles > 0 && reached.divided_sms > 0);
+  EXPECT(reached.whole_long_tiles > 0 && reached.divided_sms > 0 && reached.dear_items > 0);
   EXPECT(reached.short_windows > 0 && reached.long_windows > 0);
   EXPECT(reached.long_invariant_tiles > 0 && reached.cut_invariant_tiles > 0 && reached.fp8_products > 0);
   for (const Gpu& gpu : kGpus) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels/attention/layout.h"
+#include "kernels/mla/choose.h"
 #include "tests/native/expect.h"
 
 namespace kernrt::attention::test {
@@ -48,6 +49,8 @@ struct Target {
   Overrides overrides;
 
   Config config_of(const Shape& shape) const {
+    if (mla::is_latent(shape))
+      return gpu ? mla::choose(shape, *gpu, overrides) : mla::choose_for_cpu(shape, overrides);
     return gpu ? choose(shape, *gpu, overrides) : choose_for_cpu(shape, overrides);
   }
 };
@@ -85,6 +88,13 @@ inline Shape random_shape(int32_t kv_heads, int32_t group) {
     shape.q_dtype = shape.kv_dtype = DType::kE4M3;
     shape.rotates = shape.bends_scores = shape.invariant = false;
   }
+  return shape;
+}
+
+inline Shape random_latent_shape() {
+  Shape shape{
+      one_of({1, 5, 16, 32, 64, 96, 128}), 1, mla::kKeyDim, mla::kLatentDim, DType::kBFloat16, one_in(2)};
+  shape.invariant = one_in(4);
   return shape;
 }
 

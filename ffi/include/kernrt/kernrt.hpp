@@ -39,6 +39,12 @@ class Attention {
     handle_.reset(created);
   }
 
+  explicit Attention(const KernrtMlaConfig& config) {
+    KernrtAttention* created = nullptr;
+    check(kernrt_mla_create(&config, &created));
+    handle_.reset(created);
+  }
+
   int64_t workspace_size(const KernrtPlanCapacity& capacity) const {
     int64_t bytes = 0;
     check(kernrt_plan_workspace_size(get(), &capacity, &bytes));
@@ -72,6 +78,10 @@ class Plan {
 
   void run(const KernrtPlanRunArgs& args, void* stream = nullptr) const {
     check(kernrt_plan_run(get(), &args, stream));
+  }
+
+  void run(const KernrtMlaRunArgs& args, void* stream = nullptr) const {
+    check(kernrt_mla_run(get(), &args, stream));
   }
 
   const KernrtPlan* get() const noexcept { return handle_.get(); }

@@ -1,0 +1,8 @@
+from test_c import build, on_each_device
+
+import native_programs
+
+
+@on_each_device
+def test_mla_in_plain_c(tmp_path, device):
+    native_programs.run(build("tests/native/c_mla.c", tmp_path, device))
