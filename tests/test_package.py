@@ -61,6 +61,9 @@ def test_the_header_is_what_the_declarations_give():
 CALLERS = {
     "merge_states": ("merge_states", {"out_b": np.ones((2, 2)), "lse_b": np.ones(2)}),
     "top_k": ("top_k", {"k": 1}),
+    "moe_sort": ("moe_sort", {"num_experts": 1}),
+    "moe_permute": ("moe_permute", {"top_k": 1}),
+    "moe_route": ("moe_route", {"top_k": 1}),
     "merge_stacked_states": ("merge_states", {"axis": 0}),
     "rope_and_append_qkv": ("rope_and_append", {"k": None, "v": None}),
     "quantize": ("quantize", {"dtype": "int8"}),

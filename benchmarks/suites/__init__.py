@@ -6,6 +6,8 @@ from benchmarks.suites import (
     gemm,
     host,
     mixes,
+    mla,
+    moe,
     options,
     portable,
     prefill,
@@ -22,6 +24,7 @@ SUITES = {
     "mixes": mixes.SUITE,
     "options": options.SUITE,
     "portable": portable.SUITE,
+    "mla": mla.SUITE,
     "rows": rows.SUITE,
     "qkv": qkv.SUITE,
     "bits": bits.SUITE,
@@ -31,5 +34,6 @@ SUITES = {
     "gemm": gemm.SUITE,
     "gemm_sweep": gemm.SWEEP,
     "gemm_portable": gemm.PORTABLE,
+    "moe": moe.SUITE,
     "host": host.SUITE,
 }

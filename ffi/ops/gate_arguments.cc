@@ -34,4 +34,15 @@ activation::GateInput GateArguments::input(activation::Function function) const 
           x.size(-1) / 2, rows_of(x, 1)};
 }
 
+activation::Function GateArguments::checked_function(std::string_view function) const {
+  using enum activation::Function;
+  if (function == "clamped_swiglu") return kClampedSwiglu;
+  require(function == "silu" || function == "gelu" || function == "gelu_tanh", "activation is '", function,
+          "', expected 'silu', 'gelu', 'gelu_tanh' or 'clamped_swiglu'");
+  const GateArguments unset;
+  require(alpha == unset.alpha && limit == unset.limit, alpha == unset.alpha ? "limit" : "alpha",
+          " is given and activation is '", function, "', expected it only with 'clamped_swiglu'");
+  return function == "silu" ? kSilu : function == "gelu" ? kGelu : kGeluTanh;
+}
+
 }  // namespace kernrt::ffi

@@ -16,6 +16,8 @@ struct GateArguments {
   void declare_options(Declaration& op) const;
   // Checks x, and the shape of `out`. The shape is aligned if both halves of x are.
   RowShape checked_shape(const Tensor& out) const;
+  // For an op that takes the activation by name.
+  activation::Function checked_function(std::string_view function) const;
   activation::GateInput input(activation::Function function) const;
 };
 

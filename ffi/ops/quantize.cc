@@ -117,19 +117,7 @@ struct GateAndQuantize : GateArguments {
   void run(Call& call) const {
     RowShape shape = checked_shape(result.out);
     const quantize::Target target = result.checked(call, x, shape);
-    call.launch(quantize::Params<activation::GateInput>{shape, input(checked_function()), target});
-  }
-
- private:
-  activation::Function checked_function() const {
-    using enum activation::Function;
-    if (function == "clamped_swiglu") return kClampedSwiglu;
-    require(function == "silu" || function == "gelu" || function == "gelu_tanh", "activation is '", function,
-            "', expected 'silu', 'gelu', 'gelu_tanh' or 'clamped_swiglu'");
-    const GateArguments unset;
-    require(alpha == unset.alpha && limit == unset.limit, alpha == unset.alpha ? "limit" : "alpha",
-            " is given and activation is '", function, "', expected it only with 'clamped_swiglu'");
-    return function == "silu" ? kSilu : function == "gelu" ? kGelu : kGeluTanh;
+    call.launch(quantize::Params<activation::GateInput>{shape, input(checked_function(function)), target});
   }
 };
 

@@ -65,8 +65,9 @@ inline Choice best_choice(const Params& params, const Gpu& gpu) {
 // The search takes several microseconds, and a model's layers repeat a few shapes. So each thread remembers
 // its latest answers, under all that they depend on.
 inline Choice remembered_choice(const Params& params, const Gpu& gpu) {
-  const std::array<int32_t, 8> key = {
+  const std::array<int32_t, 9> key = {
       params.tokens,
+      params.likely_tokens,
       params.columns,
       params.depth,
       params.batches,
@@ -75,7 +76,7 @@ inline Choice remembered_choice(const Params& params, const Gpu& gpu) {
       static_cast<int32_t>(params.x.element) << 8 | static_cast<int32_t>(params.weight.element),
       params.blocked << 3 | params.x.transposed << 2 | params.batch_invariant << 1 |
           (params.weight.matrix_bytes != 0)};
-  thread_local std::array<std::pair<std::array<int32_t, 8>, Choice>, 16> latest{};
+  thread_local std::array<std::pair<std::array<int32_t, 9>, Choice>, 16> latest{};
   thread_local size_t searches = 0;
   for (const auto& [known, choice] : latest) {
     if (known == key) return choice;
@@ -83,14 +84,19 @@ inline Choice remembered_choice(const Params& params, const Gpu& gpu) {
   return (latest[searches++ % latest.size()] = {key, best_choice(params, gpu)}).second;
 }
 
-inline HopperConfig choose(const Params& params, const Gpu& gpu) {
+inline Choice possible_choice(const Params& params, const Gpu& gpu, bool gated) {
   const Overrides& forced = params.overrides;
   Choice choice = remembered_choice(params, gpu);
   if (forced.tile > 0) choice.tile = static_cast<TileClass>((forced.tile - 1) % kTileClasses);
   if (forced.width > 0) choice.width = forced.width;
   if (forced.split > 0) choice.split = forced.split;
   if (forced.sharing > 0) choice.sharing = static_cast<Sharing>((forced.sharing - 1) % 3);
-  return configure(params, gpu, made_possible(choice, params));
+  choice.gated = gated;
+  return made_possible(choice, params);
+}
+
+inline HopperConfig choose(const Params& params, const Gpu& gpu, bool gated = false) {
+  return configure(params, gpu, possible_choice(params, gpu, gated));
 }
 
 }  // namespace kernrt::gemm

@@ -22,17 +22,37 @@ bool map_operand(CUtensorMap& map, const Operand& operand, int64_t matrices, int
                             format);
 }
 
-bool map_out(CUtensorMap& map, const Params& params) {
+bool map_gated_weight(CUtensorMap& map, const Params& params, const HopperConfig& config, bool interleaved,
+                      int box_rows) {
+  const Operand& weight = params.weight;
+  const int bytes = bits_of(weight.element) / 8, run = gate_run(config.shape.method);
+  auto stride_of = [&](int32_t columns) {
+    return gated_row(columns, run, params.columns, interleaved) * (weight.line_bytes / bytes);
+  };
+  return hopper::encode_map(map, weight.data,
+                            {{params.depth, 1, kLineBytes / bytes},
+                             {run, stride_of(1), run},
+                             {2, stride_of(run), lesser(2, box_rows / run)},
+                             {params.columns / (2 * run), stride_of(2 * run), ceil_div(box_rows, 2 * run)},
+                             {weight.matrix_bytes ? params.matrices : 1, weight.matrix_bytes / bytes, 1}},
+                            {.element_bytes = bytes, .fetches_256_bytes = config.fetches_256_bytes});
+}
+
+bool map_out(CUtensorMap& map, const Params& params, const Staging& staging) {
   return hopper::encode_map(map, params.out.data,
-                            {{params.columns, 1, kBandColumns},
+                            {{params.columns / staging.columns_per_word, 1, staging.line_bytes / 2},
                              {params.tokens, params.out.token_stride, kStoredTokens},
-                             {params.batches, params.out.batch_stride, 1}});
+                             {params.batches, params.out.batch_stride, 1}},
+                            {.swizzle_bytes = staging.line_bytes});
 }
 
 }  // namespace
 
-bool run_hopper(const Params& params, const HopperConfig& config, const Stream& stream) {
-  Arguments arguments{.params = params, .config = config};
+bool run_hopper(const Params& params, const HopperConfig& config, const Stream& stream, const Gate& gate) {
+  Arguments arguments{.params = params,
+                      .config = config,
+                      .gate = gate,
+                      .gate_range = quantize::range_of(quantize::Format::kE4M3)};
   TensorMaps& maps = arguments.maps;
   const int32_t matrices = params.indptr ? params.matrices : params.batches;
   auto map_x = [&](CUtensorMap& map, int32_t rows) {
@@ -40,13 +60,18 @@ bool run_hopper(const Params& params, const HopperConfig& config, const Stream& 
                                     kLineBytes, config.fetches_256_bytes);
   };
   auto map_weight = [&](CUtensorMap& map, int32_t rows) {
+    if (rows > 0 && config.gated) return map_gated_weight(map, params, config, gate.input.interleaved, rows);
     return rows == 0 || map_operand(map, params.weight, matrices, params.columns, params.depth, rows,
                                     config.shape.weight_row_bytes(), config.fetches_256_bytes);
   };
   if (!map_x(maps.x, config.token_box) || !map_x(maps.x_tail, config.token_tail) ||
       !map_weight(maps.weight, config.weight_box) || !map_weight(maps.weight_tail, config.weight_tail) ||
-      (config.staged_chunks && !map_out(maps.out, params))) {
+      (config.staged_chunks && !map_out(maps.out, params, staging_of(config.shape.method, config.gated)))) {
     return false;
+  }
+  if (config.gated) {
+    launch_gated(arguments, stream);
+    return true;
   }
   switch (params.weight.element) {
     case Element::kFloat16: launch_float16(arguments, stream); break;

@@ -78,6 +78,29 @@ KERNRT_HD constexpr TileShape shape_of(TileClass tile, Method method) {
   }
 }
 
+// With a gate, a stage takes runs of this many gates, each followed by its ups, so that one lane sums both. A
+// tile's columns count rows in that order.
+KERNRT_HD constexpr int gate_run(Method method) { return method == Method::kBlocked ? kBlock : 8; }
+
+// The row of the weights that such a column is.
+KERNRT_HD constexpr int32_t gated_row(uint32_t column, uint32_t run, int32_t columns, bool interleaved) {
+  const int32_t pair = column / (2 * run) * run + column % run, is_up = column / run % 2;
+  return interleaved ? 2 * pair + is_up : pair + is_up * (columns / 2);
+}
+
+// How a result is staged. A gate halves it, and with block scales so does quantising.
+struct Staging {
+  int columns_per_word;  // of 16 bits
+  int line_bytes;        // of one token in a chunk
+  int least_tokens;      // that are written together
+};
+
+KERNRT_HD constexpr Staging staging_of(Method method, bool gated) {
+  if (!gated) return {1, kLineBytes, kStoredTokens};
+  return method == Method::kBlocked ? Staging{4, kLineBytes, kStoredTokens}
+                                    : Staging{2, kLineBytes / 2, 2 * kStoredTokens};
+}
+
 // A pair of CTAs loads half of one operand each, and multicasts it.
 enum class Sharing { kNone, kTokens, kWeights };
 
@@ -112,6 +135,7 @@ struct HopperConfig {
   bool releases_early;     // a stage is freed before the next is waited for, as memory is the bound
   bool fetches_256_bytes;  // for each miss in L2
   bool streams_weights;    // they are read once
+  bool gated;
 
   // Without staging the sums are dumped over the stages, so each cluster can take one unit only.
   int32_t staged_chunks;
@@ -224,7 +248,8 @@ KERNRT_HD constexpr bool is_coarse(Element x, Element weight, bool transposed_x)
   return transposed_x || x == Element::kE5M2 || weight == Element::kE5M2;
 }
 
-KERNRT_HD constexpr bool has_tile(TileClass tile, Method method, bool coarse) {
+KERNRT_HD constexpr bool has_tile(TileClass tile, Method method, bool coarse, bool gated = false) {
+  if (gated && method == Method::kBlocked) return tile == TileClass::kWide256;
   if (tile == TileClass::kNarrow64 || tile == TileClass::kWide128) return true;
   return !coarse && (tile != TileClass::kWide192 || !has_step_scales(method));
 }

@@ -60,7 +60,7 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
   const float stages = lesser<float>(kMaxStages, std::floor((shared_bytes_of(shape) - shape.header_bytes()) /
                                                             1e3f / (weight_kb + token_kb)));
   const float rereading = token_units > 1 ? kRereading : 1.f;
-  const float all_tokens = static_cast<float>(params.batches) * params.tokens;
+  const float all_tokens = static_cast<float>(params.batches) * likely_tokens(params);
   const float memory_kb =
       (bytes_of_weights(params) +
        all_tokens * (params.depth * (bits_of(params.x.element) / 8.f) + 2.f * params.columns)) /

@@ -48,7 +48,8 @@ struct Epilogue {
       const int32_t index = at * kWarpgroupSize + warp % 4 * kWarpSize + lane;
       shared_factors[at] = __float_as_uint(1.f);
       if (S::kTokensAreRows && tile.first_column + index < params.columns)
-        shared_factors[at] = load_bias_bits(params.bias, tile.matrix, tile.first_column + index);
+        shared_factors[at] =
+            load_bias_bits(params.bias, tile.matrix, S::row_of(arguments, tile.first_column + index));
       if (kScalesLast && params.x_scale && index < tile.tokens) {
         shared_factors[at] = static_cast<const uint32_t*>(
             params.x_scale.data)[params.x_scale.offset(tile.batch, tile.first_token + index)];
@@ -60,7 +61,7 @@ struct Epilogue {
     if (kScalesLast && params.weight_scale)
       column_scale = static_cast<const float*>(
           params.weight_scale.data)[params.weight_scale.offset(tile.matrix, column)];
-    bias_bits = load_bias_bits(params.bias, tile.matrix, column);
+    bias_bits = load_bias_bits(params.bias, tile.matrix, S::row_of(arguments, column));
   }
 
   // A warpgroup calls it.

@@ -7,6 +7,7 @@
 
 #include "kernels/gemm/hopper.cuh"
 #include "kernels/gemm/hopper_dumper.cuh"
+#include "kernels/gemm/hopper_gate.cuh"
 #include "kernels/gemm/hopper_loader.cuh"
 #include "kernels/gemm/hopper_mainloop.cuh"
 #include "kernels/gemm/hopper_scales.cuh"
@@ -18,14 +19,18 @@ template <class S>
 __device__ __forceinline__ void consume(const Arguments& arguments, S& storage, const Role& role, int warp) {
   Mainloop<S> mainloop(arguments.config, storage, role, warp);
   Epilogue<S> epilogue{arguments, storage, role, warp};
-  Stager<S> stager(epilogue);
+  std::conditional_t<S::kKind.gated, GatedStager<S>, Stager<S>> stager(epilogue);
   typename S::Sums sums = {};
   wait_for_predecessor();
   storage.for_each_tile([&](const Tile& tile) __attribute__((always_inline)) {
-    if (uniform(tile.matrix) < 0) return epilogue.fill(tile);
+    if (uniform(tile.matrix) < 0) return S::kKind.gated ? void() : epilogue.fill(tile);
     epilogue.load_factors(tile);
     mainloop.run(sums, uniform(tile.tokens));
-    arguments.config.staged_chunks ? stager.store(tile, sums) : Dumper<S>(epilogue).store(tile, sums);
+    if constexpr (S::kKind.gated) {
+      stager.store(tile, sums);
+    } else {
+      arguments.config.staged_chunks ? stager.store(tile, sums) : Dumper<S>(epilogue).store(tile, sums);
+    }
   });
   stager.drain();
 }
@@ -60,7 +65,7 @@ __global__ void __launch_bounds__(S::kThreads, S::kCtasPerSm)
 
 template <Kind kKind, TileClass kTile>
 void launch_tile(const Arguments& arguments, const Stream& stream) {
-  if constexpr (has_tile(kTile, kKind.method, kKind.coarse())) {
+  if constexpr (has_tile(kTile, kKind.method, kKind.coarse(), kKind.gated)) {
     using S = Storage<kKind, kTile>;
     const HopperConfig& config = arguments.config;
     launch<multiply_sm90<S>>({.grid = config.clusters * config.cluster(),
@@ -85,7 +90,7 @@ void launch_among(const Arguments& arguments, const Stream& stream) {
       case kWide256: return launch_tile<kKind, kWide256>(arguments, stream);
     }
   };
-  const Kind kind = kind_of(arguments.params);
+  const Kind kind = kind_of(arguments);
   if (!((kind == kKinds && (launch_kind.template operator()<kKinds>(), true)) || ...))
     fail(ErrorKind::kRuntime, "no Hopper kernel was compiled for these types");
 }

@@ -45,13 +45,17 @@ struct Choice {
   TileClass tile;
   int32_t width, split = 1;
   Sharing sharing = Sharing::kNone;
+  bool gated = false;
 };
 
 // The nearest that the kernel can run.
 inline Choice made_possible(Choice choice, const Params& params) {
   const Method method = method_of(params);
-  if (!has_tile(choice.tile, method, is_coarse(params)))
-    choice.tile = choice.tile == TileClass::kNarrow128 ? TileClass::kNarrow64 : TileClass::kWide128;
+  if (!has_tile(choice.tile, method, is_coarse(params), choice.gated)) {
+    choice.tile = choice.gated                           ? TileClass::kWide256
+                  : choice.tile == TileClass::kNarrow128 ? TileClass::kNarrow64
+                                                         : TileClass::kWide128;
+  }
   const TileShape shape = shape_of(choice.tile, method);
   choice.width =
       lesser(fitting_width(choice.width, is_coarse(params) || shape.tokens_are_rows()), shape.max_width);
@@ -76,10 +80,10 @@ inline int32_t shared_bytes_of(const TileShape& shape) {
 
 // Only the GPU knows the groups' sizes, so they count as equal.
 inline int32_t busy_segments(const Params& params) {
-  return params.indptr ? clamped(params.groups, 1, params.tokens) : params.batches;
+  return params.indptr ? clamped(params.groups, 1, likely_tokens(params)) : params.batches;
 }
 inline int32_t typical_tokens(const Params& params) {
-  return params.indptr ? ceil_div(params.tokens, busy_segments(params)) : params.tokens;
+  return params.indptr ? ceil_div(likely_tokens(params), busy_segments(params)) : params.tokens;
 }
 
 inline int64_t bytes_of_weights(const Params& params) {
@@ -95,6 +99,7 @@ inline HopperConfig divide_work(const Params& params, const Gpu& gpu, const Choi
                       .width = choice.width,
                       .split = choice.split,
                       .steps = count_steps(params),
+                      .gated = choice.gated,
                       .pair = choice.sharing == Sharing::kNone ? 1 : 2};
   config.column_units =
       ceil_div(params.columns, config.shape.columns() * (choice.sharing == Sharing::kTokens ? 2 : 1));
@@ -114,7 +119,9 @@ inline HopperConfig divide_work(const Params& params, const Gpu& gpu, const Choi
 inline void fit_stages(HopperConfig& config) {
   const TileShape& shape = config.shape;
   config.stage_bytes = shape.weight_bytes() + shape.token_lines() * config.width * kLineBytes;
-  config.chunk_bytes = clamped(config.width, kStoredTokens, kChunkTokens) * kLineBytes;
+  const Staging staging = staging_of(shape.method, config.gated);
+  config.chunk_bytes =
+      lesser(round_up(config.width, staging.least_tokens), kChunkTokens) * staging.line_bytes;
   config.stages_offset = shape.header_bytes() + shape.consumers * config.staged_chunks * config.chunk_bytes;
   config.stages = lesser(kMaxStages, (shared_bytes_of(shape) - config.stages_offset) / config.stage_bytes);
 }
@@ -130,16 +137,19 @@ inline void pace_weights(HopperConfig& config, const Params& params) {
   config.fetches_256_bytes = config.split == 1 && !is_int4 && all_bytes >= 96 * kMegabyte;
 
   // In one step of all the CTAs that begin on the first tokens.
-  const int64_t leaders = lesser<int64_t>(config.clusters, int64_t{config.column_units} * params.batches);
-  const int64_t step_bytes =
-      leaders * config.split * (config.sharing == Sharing::kTokens ? 2 : 1) * config.shape.weight_bytes();
+  auto step_bytes = [&](int64_t segments) {
+    const int64_t leaders = lesser<int64_t>(config.clusters, config.column_units * segments);
+    return leaders * config.split * (config.sharing == Sharing::kTokens ? 2 : 1) *
+           config.shape.weight_bytes();
+  };
   const int64_t early_bytes = is_int4 ? 3 * kMegabyte : lesser(12 * kMegabyte, all_bytes * 3 / 8);
-  config.early_steps = static_cast<int32_t>(lesser<int64_t>(ceil_div(early_bytes, step_bytes), kMaxStages));
+  config.early_steps = static_cast<int32_t>(
+      lesser<int64_t>(ceil_div(early_bytes, step_bytes(busy_segments(params))), kMaxStages));
 
   // Memory slows down with more than this in flight.
   if ((config.split == 1 || is_int4) && config.width <= 16 && tokens <= 16)
-    config.stages =
-        clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes), lesser(4, config.stages), config.stages);
+    config.stages = clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes(params.batches)),
+                                     lesser(4, config.stages), config.stages);
   config.releases_early = config.stages <= 5 && config.width > 16;
 }
 
@@ -169,7 +179,8 @@ inline HopperConfig configure(const Params& params, const Gpu& gpu, const Choice
 
   // Staging takes the room that whole stages leave.
   fit_stages(config);
-  const int chunks = shape.tokens_are_rows() ? 4 : shape.bands * ceil_div(config.width, kChunkTokens);
+  const int chunks =
+      shape.tokens_are_rows() ? (config.gated ? 1 : 4) : shape.bands * ceil_div(config.width, kChunkTokens);
   for (HopperConfig larger = config; config.staged_chunks && config.staged_chunks < chunks; config = larger) {
     larger.staged_chunks *= 2;
     fit_stages(larger);

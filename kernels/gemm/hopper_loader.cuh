@@ -7,6 +7,29 @@
 
 namespace kernrt::gemm {
 
+// In a map of gated weights, where a box begins a run.
+struct RunPlace {
+  int32_t within_line, is_up, run, matrix;
+};
+
+// As those of a BoxPlace.
+template <bool kMulticasts>
+__device__ __forceinline__ void load_box(uint32_t target, const CUtensorMap& map, RunPlace at,
+                                         hopper::Barrier& barrier, uint16_t ctas, uint64_t hint) {
+  auto* word = reinterpret_cast<uint64_t*>(&barrier);
+  void* shared = __cvta_shared_to_generic(target);
+  if constexpr (kMulticasts) {
+    cute::SM90_TMA_LOAD_MULTICAST_5D::copy(&map, word, ctas, hint, shared, at.within_line, 0, at.is_up,
+                                           at.run, at.matrix);
+  } else {
+    cute::SM90_TMA_LOAD_5D::copy(&map, word, hint, shared, at.within_line, 0, at.is_up, at.run, at.matrix);
+  }
+}
+
+__device__ __forceinline__ void prefetch_box(const CUtensorMap& map, RunPlace at) {
+  cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map, at.within_line, 0, at.is_up, at.run, at.matrix);
+}
+
 template <class S>
 class Loader {
  public:
@@ -17,18 +40,22 @@ class Loader {
     const bool is_grouped = static_cast<bool>(arguments_.params.indptr);
     uint32_t unit = cluster_index();
     Tile tile{};
+    SegmentCursor cursor;
     if (!is_grouped) {
       tile = dense_tile(arguments_.params, config_, unit, role_.member);
       if (tile.first_token == 0) prefetch_weights(tile);
+    } else if (arguments_.params.has_settled_groups) [[unlikely]] {
+      tile = grouped_tile<Via::kL2>(cursor, unit);
+      if (tile.tokens > 0 && tile.matrix >= 0) prefetch_weights(tile);
     }
     S::wait_for_init(config_);
     wait_for_predecessor();
-    SegmentCursor cursor;
     for (typename S::TileTurn turn;; unit += config_.clusters, turn = turn.next()) {
       if (unit >= config_.units) {
         tile.tokens = kNoMoreTiles;
       } else if (is_grouped) [[unlikely]] {
-        tile = grouped_tile(cursor, unit);
+        if (unit != cluster_index() || !arguments_.params.has_settled_groups)
+          tile = grouped_tile(cursor, unit);
       } else if (unit != cluster_index()) [[unlikely]] {
         tile = dense_tile(arguments_.params, config_, unit, role_.member);
       }
@@ -58,9 +85,10 @@ class Loader {
   static constexpr int kTokenLine = 8 * kLineBytes / bits_of(kKind.x);
   static constexpr int kWeightLine = kShares ? kTokenLine : S::kWeightRowBytes;
 
+  template <Via kVia = Via::kL1>
   __device__ __forceinline__ Tile grouped_tile(SegmentCursor& cursor, uint32_t unit) const {
     const SegmentTiles found =
-        cursor.find(arguments_.params, config_.unit_width(), unit / config_.column_units);
+        cursor.find<kVia>(arguments_.params, config_.unit_width(), unit / config_.column_units);
     Tile tile{.tokens = kNoMoreTiles};
     if (found.tiles > 0) {
       tile = tile_in(config_, raster_of<PlainDivisor>(config_, found.segment.tokens, found.tiles),
@@ -73,6 +101,15 @@ class Loader {
   template <bool kTransposed>
   __device__ static hopper::BoxPlace place_of(int32_t row, int32_t depth, int32_t matrix) {
     return {kTransposed ? row : depth, kTransposed ? depth : row, matrix};
+  }
+
+  __device__ static auto weight_place(int32_t column, int32_t step, int32_t matrix) {
+    if constexpr (kKind.gated) {
+      const int32_t half_runs = static_cast<uint32_t>(column) / gate_run(S::kMethod);
+      return RunPlace{step * kWeightLine, half_runs & 1, half_runs >> 1, matrix};
+    } else {
+      return place_of<kKind.transposed_weight>(column, step * kWeightLine, matrix);
+    }
   }
 
   __device__ __forceinline__ LoadedRows weight_rows(const Tile& tile) const {
@@ -104,12 +141,11 @@ class Loader {
                   matrix = weight_matrix(tile);
 #pragma unroll 1
     for (int32_t step = role_.first_step; step < end; ++step) {
-      for_weight_boxes(
-          weight_rows(tile), config_.sharing == Sharing::kWeights, [&](const CUtensorMap& map, int32_t row) {
-            if (cute::elect_one_sync())
-              hopper::prefetch_box(map, place_of<kKind.transposed_weight>(tile.first_column + row,
-                                                                          step * kWeightLine, matrix));
-          });
+      for_weight_boxes(weight_rows(tile), config_.sharing == Sharing::kWeights,
+                       [&](const CUtensorMap& map, int32_t row) {
+                         if (cute::elect_one_sync())
+                           prefetch_box(map, weight_place(tile.first_column + row, step, matrix));
+                       });
     }
   }
 
@@ -135,10 +171,9 @@ class Loader {
       if (!cute::elect_one_sync()) continue;
       filled.arrive_and_expect_tx(bytes);
       for_weight_boxes(weights, kSharesWeights, [&](const CUtensorMap& map, int32_t row) {
-        hopper::load_box<kSharesWeights>(
-            stage + row * S::kWeightRowBytes, map,
-            place_of<kKind.transposed_weight>(tile.first_column + row, step * kWeightLine, matrix), filled,
-            pair_mask, weight_hint);
+        load_box<kSharesWeights>(stage + row * S::kWeightRowBytes, map,
+                                 weight_place(tile.first_column + row, step, matrix), filled, pair_mask,
+                                 weight_hint);
       });
 #pragma unroll 1
       for (int32_t row = first_row; row < tokens.all; row += box << kSharesTokens) {

@@ -16,7 +16,8 @@ template <class S>
 class ScaleLoader {
  public:
   __device__ ScaleLoader(const Arguments& arguments, S& storage, const Role& role, int warp)
-      : config_(arguments.config),
+      : arguments_(arguments),
+        config_(arguments.config),
         params_(arguments.params),
         storage_(storage),
         role_(role),
@@ -112,10 +113,11 @@ class ScaleLoader {
                   last_token = greater(tile.first_token + tile.tokens - 1, 0);
     float of_weights[S::kScaleBlocks], of_tokens[kLoads];
 #pragma unroll
-    for (int at = 0; at < S::kScaleBlocks; ++at)
-      of_weights[at] =
-          weight_rows[static_cast<uint32_t>(lesser(tile.first_column + at * kBlock, params_.columns - 1)) /
-                      kBlock];
+    for (int at = 0; at < S::kScaleBlocks; ++at) {
+      const uint32_t row =
+          S::row_of(arguments_, lesser(tile.first_column + at * kBlock, params_.columns - 1));
+      of_weights[at] = weight_rows[row / kBlock];
+    }
 #pragma unroll
     for (int at = 0; at < kLoads; ++at)
       of_tokens[at] = token_rows[lesser(first_token + at / 2 * kRowsAtOnce + at % 2 * 8, last_token) >>
@@ -135,6 +137,7 @@ class ScaleLoader {
     }
   }
 
+  const Arguments& arguments_;
   const HopperConfig& config_;
   const Params& params_;
   S& storage_;

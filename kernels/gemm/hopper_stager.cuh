@@ -38,8 +38,13 @@ class Stager {
   // Shared memory must outlast the copies from it.
   __device__ __forceinline__ void drain() const { cute::tma_store_wait<0>(); }
 
- private:
-  static constexpr bool kScalesLast = Epilogue<S>::kScalesLast;
+ protected:
+  static constexpr int kLinePacks = S::kChunkLineBytes / 16;
+
+  // The swizzle: where within a token's line its `pack`th 16 bytes lie.
+  __device__ static int place_in_line(int token, int pack) {
+    return 16 * (pack ^ token / (8 / kLinePacks) % kLinePacks);
+  }
 
   // Of the 16 tokens that a warp stores. If tokens are rows, it has written them itself.
   __device__ void sync_writers() const { S::kTokensAreRows ? __syncwarp() : epilogue_.sync_warpgroup(); }
@@ -61,24 +66,32 @@ class Stager {
     sync_writers();
     const int32_t skipped = warp_ % 4 * kStoredTokens, tokens = tile.tokens - first_token - skipped;
     const int32_t token = tile.first_token + first_token + skipped;
-    const int32_t column = tile.first_column + first_column;
+    const int32_t column = (tile.first_column + first_column) / S::kColumnsPerWord;
     const int lane = lane_id_afresh();
     if (tokens >= kStoredTokens) {
       if (lane == 0)
         hopper::store_box(epilogue_.arguments.maps.out, {column, token, tile.batch},
-                          chunk + skipped * kLineBytes);
-    } else if (column + lane % 8 * 8 < params_.columns) {
+                          chunk + skipped * S::kChunkLineBytes);
+    } else if (column + lane % kLinePacks * 8 < params_.columns / S::kColumnsPerWord) {
 #pragma unroll 1
-      for (int row = lane / 8; row < tokens; row += 4) {
+      for (int row = lane / kLinePacks; row < tokens; row += kWarpSize / kLinePacks) {
         uint16_t* target =
             static_cast<uint16_t*>(params_.out.data) + params_.out.offset(tile.batch, token + row, 0);
-        *reinterpret_cast<uint4*>(target + column + lane % 8 * 8) =
-            shared_at<uint4>(chunk + (skipped + row) * kLineBytes + 16 * (lane % 8 ^ row % 8));
+        *reinterpret_cast<uint4*>(target + column + lane % kLinePacks * 8) = shared_at<uint4>(
+            chunk + (skipped + row) * S::kChunkLineBytes + place_in_line(row, lane % kLinePacks));
       }
     }
     __syncwarp();
     cute::tma_store_arrive();
   }
+
+  const Epilogue<S>& epilogue_;
+  const Params& params_;
+  const HopperConfig& config_;
+  const int warp_;
+
+ private:
+  static constexpr bool kScalesLast = Epilogue<S>::kScalesLast;
 
   template <class T, bool kIsBare>
   __device__ __forceinline__ void stage_transposed(const Tile& tile, const S::Sums& sums) {
@@ -151,10 +164,6 @@ class Stager {
     }
   }
 
-  const Epilogue<S>& epilogue_;
-  const Params& params_;
-  const HopperConfig& config_;
-  const int warp_;
   uint32_t chunks_done_ = 0;
 };
 

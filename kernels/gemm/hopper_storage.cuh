@@ -4,7 +4,9 @@
 #include "kernels/common/async_copy.cuh"
 #include "kernels/common/cluster.cuh"
 #include "kernels/common/hopper.cuh"
+#include "kernels/gemm/gated.h"
 #include "kernels/gemm/hopper_config.h"
+#include "kernels/quantize/params.h"
 
 namespace kernrt::gemm {
 
@@ -12,17 +14,19 @@ using hopper::kWarpgroupSize;
 
 inline constexpr int kScaleWarps = 3;
 
-// Everything that the mainloop's instructions depend on.
+// Everything but the tile that a kernel's instructions depend on.
 struct Kind {
   Element x, weight;
   Method method;
   bool transposed_x = false, transposed_weight = false;
+  bool gated = false;
 
   KERNRT_HD constexpr bool coarse() const { return is_coarse(x, weight, transposed_x); }
   bool operator==(const Kind&) const = default;
 };
 
-// Each is (line, row, matrix). One that broadcasts has a single matrix.
+// Each is (line, row, matrix). One that broadcasts has a single matrix. With a gate the weights' rows are
+// three axes: within a run, gates or ups, and the runs.
 struct TensorMaps {
   CUtensorMap x, x_tail, weight, weight_tail, out;
 };
@@ -31,6 +35,8 @@ struct Arguments {
   TensorMaps maps;
   Params params;
   HopperConfig config;
+  Gate gate;  // if config.gated; then `params` are those of with_gate_out
+  quantize::Range gate_range;
 };
 
 // One side's place in the ring of stages, whose number is known only at run time.
@@ -58,6 +64,8 @@ struct Storage {
   static constexpr int kHeaderBytes = kShape.header_bytes();
   static constexpr bool kHasStepScales = has_step_scales(kMethod), kTokensAreRows = kShape.tokens_are_rows();
   static constexpr int kEpilogueFactors = kShape.epilogue_factors();
+  static constexpr int kChunkLineBytes = staging_of(kMethod, kKind.gated).line_bytes;
+  static constexpr int kColumnsPerWord = staging_of(kMethod, kKind.gated).columns_per_word;
 
   static constexpr int kConsumerWarps = 4 * kConsumers;
   // Several consumers need the producers' registers, and only a whole warpgroup can give those up.
@@ -116,6 +124,12 @@ struct Storage {
   __device__ __forceinline__ static void wait_for_init(const HopperConfig& config) {
     cutlass::arch::NamedBarrier::sync(kThreads, kConsumers + 1);
     if (config.pair > 1) sync_cluster_after_reads();
+  }
+
+  // The row of the weights, and of their factors, that a column of a tile is.
+  __device__ __forceinline__ static int32_t row_of(const Arguments& arguments, int32_t column) {
+    if constexpr (!kKind.gated) return column;
+    return gated_row(column, gate_run(kMethod), arguments.params.columns, arguments.gate.input.interleaved);
   }
 
   __device__ uint32_t stages_address(const HopperConfig& config) const {

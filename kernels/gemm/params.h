@@ -78,13 +78,11 @@ struct Overrides {
   int32_t width = 0, split = 0, sharing = 0, ctas = 0;  // as in HopperConfig; sharing counts from 1
 };
 
-// | x             | weight    | sum over the depth |
-// |---------------|-----------|-------------------------------------------------------------------------------|
-// | 16-bit, fp32  | the same  | x * weight, in fp32 | | int8          | int8      | x * weight, in int32 | |
-// either FP8    | either    | x * weight, in fp32                                                           |
-// | ... `blocked` |           | sum = fma(a block's own sum, x_scale * weight_scale, sum) | | 16-bit        |
-// int4      | x * ((weight - weight_zero) * weight_scale, rounded to x's type), in fp32     |
-//
+// The sum over the depth is of
+//   x * weight, in fp32, for 16-bit and fp32 operands of one type, and for either FP8 type by either;
+//   x * weight, in int32, for int8;
+//   a block's own sum times x_scale * weight_scale, by one fma, if FP8 is `blocked`;
+//   x * ((weight - weight_zero) * weight_scale, rounded to x's type), in fp32, for int4.
 // Then out = finish(...) below, with 1 for a scale that is absent or already applied, and beta * c is added
 // by one more fma. An int32 out is the sum itself.
 struct Params {
@@ -105,8 +103,14 @@ struct Params {
   // cut into groups of tokens, and group g takes matrix weight_indices[g], or g.
   IndexArray indptr, weight_indices;
   int32_t groups = 0, matrices = 1;
+  int32_t likely_tokens =
+      0;  // in all groups together, if fewer than `tokens`. It only guides the choice of tile
 
   bool batch_invariant = false;
+  // `indptr` and `weight_indices` were written before the launch that precedes this one, which is kernrt's.
+  // So they can be read while it still runs.
+  bool has_settled_groups = false;
+  bool leaves_trailing_tokens = false;  // those after the last group, which otherwise get zeros
   Overrides overrides;
 
   KERNRT_HD bool scales_tokens_last() const { return x_scale && !blocked; }
@@ -114,6 +118,10 @@ struct Params {
     return weight_scale && !blocked && weight.element != Element::kInt4;
   }
 };
+
+inline int32_t likely_tokens(const Params& params) {
+  return params.likely_tokens > 0 ? params.likely_tokens : params.tokens;
+}
 
 // Whether the strides of the scales and zero points, within a matrix, fit 32 bits.
 inline bool has_narrow_strides(const Params& params) {

@@ -72,8 +72,8 @@ inline int choose_portable(const Params& params, const Gpu& gpu) {
   const std::span<const PortableTile> tiles = portable_tiles(params.weight.element);
 
   // Only the GPU knows the groups' sizes, so they count as equal.
-  const int64_t segments = params.indptr ? clamped(params.groups, 1, params.tokens) : params.batches;
-  const int64_t tokens = params.indptr ? ceil_div<int64_t>(params.tokens, segments) : params.tokens;
+  const int64_t segments = params.indptr ? clamped(params.groups, 1, likely_tokens(params)) : params.batches;
+  const int64_t tokens = params.indptr ? ceil_div<int64_t>(likely_tokens(params), segments) : params.tokens;
   auto ctas_per_sm = [&](int tile) {
     return static_cast<double>(segments * ceil_div(tokens, tiles[tile].tokens)) *
            static_cast<double>(ceil_div<int64_t>(params.columns, tiles[tile].columns)) / gpu.sm_count;

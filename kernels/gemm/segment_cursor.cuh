@@ -15,6 +15,7 @@ struct SegmentTiles {
 // A whole warp moves it, and only forwards. It looks at 32 segments at a time.
 class SegmentCursor {
  public:
+  template <Via kVia = Via::kL1>
   __device__ __forceinline__ SegmentTiles find(const Params& params, int32_t width, int32_t tile) {
     if (!params.indptr) {
       const int32_t tiles = (params.tokens - 1) / width + 1, batch = tile / tiles;
@@ -22,7 +23,7 @@ class SegmentCursor {
     }
     for (; first_segment_ < segment_count(params); first_segment_ += kWarpSize) {
       const int32_t index = first_segment_ + lane_id();
-      const Segment own = index < segment_count(params) ? segment_at(params, index) : Segment{};
+      const Segment own = index < segment_count(params) ? segment_at<kVia>(params, index) : Segment{};
       const int32_t tiles = own.tokens ? (own.tokens - 1) / width + 1 : 0;
       int64_t end = tiles;  // wide, since a malformed indptr can count a token many times
 #pragma unroll

@@ -18,14 +18,18 @@ KERNRT_HD int32_t segment_count(const Params& params) {
 }
 
 // Whatever the arrays hold, the tokens lie within x.
+template <Via kVia = Via::kL1>
 KERNRT_HD Segment segment_at(const Params& params, int32_t index) {
   if (!params.indptr) return {index, 0, params.tokens, index};
+  auto entry = [](const IndexArray& array, int32_t at) { return array.at_offset<kVia>(at * array.stride); };
   const int32_t group = index - 1;
   const bool is_first = group < 0, is_last = group == params.groups;
-  const int64_t first = is_first ? 0 : params.indptr[group],
-                last = is_last ? params.tokens : params.indptr[index];
+  const int64_t first = is_first ? 0 : entry(params.indptr, group),
+                last = !is_last                        ? entry(params.indptr, index)
+                       : params.leaves_trailing_tokens ? 0
+                                                       : params.tokens;
   const int64_t matrix = is_first || is_last     ? kPadding
-                         : params.weight_indices ? params.weight_indices[group]
+                         : params.weight_indices ? entry(params.weight_indices, group)
                                                  : group;
   const int64_t begin = clamped<int64_t>(first, 0, params.tokens),
                 end = clamped<int64_t>(last, begin, params.tokens);

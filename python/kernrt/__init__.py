@@ -8,23 +8,29 @@ from kernrt._gemm import gemm, grouped_linear, linear
 from kernrt._int4 import dequantize_awq, pack_int4, repack_awq, repack_gptq
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
+from kernrt._mla import MLA, MLAPlan, append_mla
+from kernrt._moe import moe, moe_combine, moe_permute, moe_sort
 from kernrt._norm import add_rmsnorm, layernorm, rmsnorm
 from kernrt._pages import kv_lens_from_pages, locate_tokens
 from kernrt._plan import Plan
 from kernrt._qkv import rope_and_append
 from kernrt._quantize import add_rmsnorm_and_quantize, gate_and_quantize, quantize, rmsnorm_and_quantize
 from kernrt._rope import rope
+from kernrt._route import moe_route
 from kernrt._sampling import filter_logits, renormalize, sample, softmax, top_k
 from kernrt._speculation import build_tree, verify_chain, verify_tree
 
 __version__ = _library_native.call_for_text("kernrt.version")
 
 __all__ = [
+    "MLA",
     "Attention",
+    "MLAPlan",
     "Plan",
     "add_rmsnorm",
     "add_rmsnorm_and_quantize",
     "append_kv",
+    "append_mla",
     "apply_token_bitmask",
     "attention",
     "build_tree",
@@ -40,6 +46,11 @@ __all__ = [
     "linear",
     "locate_tokens",
     "merge_states",
+    "moe",
+    "moe_combine",
+    "moe_permute",
+    "moe_route",
+    "moe_sort",
     "pack_int4",
     "packbits",
     "quantize",

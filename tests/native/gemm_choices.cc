@@ -2,7 +2,7 @@
 #include <random>
 #include <vector>
 
-#include "kernels/gemm/choose.h"
+#include "kernels/gemm/choose_gated.h"
 #include "tests/native/expect.h"
 
 using namespace kernrt;
@@ -92,9 +92,82 @@ void check_cover(const Params& params, const HopperConfig& config) {
   for (int each : counts) EXPECT(each == 1);
 }
 
+// A lane must find each gate's up one run further on, and the columns must reach every row of the weights.
+void check_gated_rows(const Params& params, bool interleaved) {
+  const int run = gate_run(method_of(params));
+  auto row_of = [&](int column) { return gated_row(column, run, params.columns, interleaved); };
+  for (int pair = 0; pair < params.columns / 2; ++pair) {
+    const int column = pair / run * 2 * run + pair % run;
+    EXPECT(row_of(column) == (interleaved ? 2 * pair : pair));
+    EXPECT(row_of(column + run) == (interleaved ? 2 * pair + 1 : params.columns / 2 + pair));
+    // As a tensor map computes it.
+    EXPECT(row_of(column + run) == pair % run * row_of(1) + row_of(run) + pair / run * row_of(2 * run));
+  }
+}
+
+// Gives whether the product could be gated.
+bool check_gated(Params params, const Gpu& gpu) {
+  const int run = gate_run(method_of(params));
+  const Gate gate{.input = {.interleaved = !params.blocked && pick(0, 1)}, .out_stride = 1 << 16};
+  params.columns = round_up(params.columns, 2 * run);
+  params.overrides.split = 0;
+  const bool has_kernel = params.blocked || (is_16bit(params.weight.element) && !params.weight.transposed);
+  EXPECT(suits_gate(params, gate) == (has_kernel && is_16bit(params.out.element)));
+  if (!suits_gate(params, gate)) return false;
+  EXPECT(params.blocked || prefers_gate(params, gpu));
+
+  const HopperConfig config = choose(with_gate_out(params, gate), gpu, true);
+  check_resources(params, config);
+  check_cover(params, config);
+  check_gated_rows(params, gate.input.interleaved);
+  EXPECT(config.gated && config.split == 1 && config.staged_chunks > 0);
+  EXPECT(config.shape.tokens_are_rows() == params.blocked);
+  // A box is whole pairs of runs, or else one run.
+  EXPECT((config.weight_box % (2 * run) == 0 || config.weight_box == run) &&
+         config.weight_tail % (2 * run) == 0);
+  const Staging staging = staging_of(config.shape.method, true);
+  const int written_tokens = round_up(lesser(config.width, kChunkTokens), staging.least_tokens);
+  EXPECT(config.chunk_bytes >= written_tokens * staging.line_bytes && config.chunk_bytes % 1024 == 0);
+
+  auto is_refused = [&](auto change) {
+    Params other = params;
+    Gate other_gate = gate;
+    change(other, other_gate);
+    return !suits_gate(other, other_gate);
+  };
+  EXPECT(is_refused([&](Params& other, Gate&) { other.columns += run; }));
+  EXPECT(is_refused([](Params& other, Gate&) { other.alpha = 2.f; }));
+  EXPECT(is_refused([](Params& other, Gate&) { other.indptr = {}; }));
+  EXPECT(is_refused([](Params& other, Gate&) { other.overrides.split = 2; }));
+  EXPECT(is_refused([](Params& other, Gate&) { other.overrides.portable = 1; }));
+  EXPECT(is_refused([](Params&, Gate& other) { other.input.interleaved = true; }) == params.blocked);
+  EXPECT(is_refused([](Params&, Gate& other) { other.out_stride += 4; }) || params.tokens == 1);
+  return true;
+}
+
+// Block scales are gated only where tiles of 256 columns keep the SMs busy.
+void check_gate_preferences() {
+  const int32_t offset = 0;
+  auto prefers = [&](int32_t tokens, int32_t columns, int32_t depth) {
+    return prefers_gate({.x = {.element = Element::kE4M3},
+                         .weight = {.element = Element::kE4M3, .matrix_bytes = 1 << 30},
+                         .tokens = tokens,
+                         .columns = columns,
+                         .depth = depth,
+                         .blocked = true,
+                         .indptr = {&offset, 1},
+                         .groups = 128},
+                        {.arch = 90, .sm_count = 132});
+  };
+  EXPECT(prefers(32768, 1536, 2048));
+  EXPECT(!prefers(8, 512, 7168));
+}
+
 }  // namespace
 
 int main() {
+  check_gate_preferences();
+  int gated_rounds = 0;
   for (int round = 0; round < 6000; ++round) {
     const Gpu gpu{.arch = 90, .sm_count = round % 4 ? 132 : pick(1, 144)};
     Params params = random_params();
@@ -116,5 +189,7 @@ int main() {
     EXPECT(remembered.tile == searched.tile && remembered.width == searched.width &&
            remembered.split == searched.split);
     check_cover(params, config);
+    if (params.indptr) gated_rounds += check_gated(params, gpu);
   }
+  EXPECT(gated_rounds > 100);
 }

@@ -118,6 +118,31 @@ static inline void kernrt_append_kv_args_init(KernrtAppendKvArgs* fields) {
 KernrtStatus kernrt_append_kv(const KernrtAppendKvArgs* args, void* stream);
 KernrtStatus kernrt_append_kv_scratch_size(const KernrtAppendKvArgs* args, int64_t* bytes);
 
+/* Stores each token's latent and rotary key, divided by the scale, in its slot of MLA's cache. */
+typedef struct {
+  size_t struct_size;
+  /* [..., 512], float16, bfloat16, float32, or the FP8 dtype of the cache */
+  const DLTensor* latent;
+  /* [..., 64], of latent's dtype */
+  const DLTensor* k_pe;
+  /* [pages, page_size, 576], or with pe_cache the first 512 of those channels; updated */
+  const DLTensor* cache;
+  /* [pages, page_size, 64], of cache's dtype; updated; may be NULL */
+  const DLTensor* pe_cache;
+  /* [...], int32 or int64: page * page_size + offset, or -1 to skip the token */
+  const DLTensor* slots;
+  /* real = stored * scale; default 1 */
+  double kv_scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* kv_scales;
+} KernrtAppendMlaArgs;
+void kernrt_append_mla_defaults(void* fields, size_t struct_size);
+static inline void kernrt_append_mla_args_init(KernrtAppendMlaArgs* fields) {
+  kernrt_append_mla_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_append_mla(const KernrtAppendMlaArgs* args, void* stream);
+KernrtStatus kernrt_append_mla_scratch_size(const KernrtAppendMlaArgs* args, int64_t* bytes);
+
 /* Sets logit t of a row to -inf where bit t % 32 of word t / 32 of its mask is 0. */
 typedef struct {
   size_t struct_size;
@@ -622,6 +647,204 @@ static inline void kernrt_merge_states_args_init(KernrtMergeStatesArgs* fields) 
 }
 KernrtStatus kernrt_merge_states(const KernrtMergeStatesArgs* args, void* stream);
 KernrtStatus kernrt_merge_states_scratch_size(const KernrtMergeStatesArgs* args, int64_t* bytes);
+
+/* What stays the same from step to step in multi-head latent attention. */
+typedef struct {
+  size_t struct_size;
+  /* on this shard, 1 to 128; default 0 */
+  int64_t num_heads;
+  /* of the queries and the output: float16 or bfloat16; on the CPU also float32; default "bfloat16" */
+  const char* dtype;
+  /* multiplies the scores; must be set; default 0 */
+  double sm_scale;
+  /* of the cache: an FP8 type, or empty for dtype; default "" */
+  const char* kv_dtype;
+  /* a query sees the keys up to its own, counted from the request's end; default true */
+  int64_t causal;
+  /* a token's bits do not depend on the batch, or on how its request was chunked; default false */
+  int64_t batch_invariant;
+} KernrtMlaConfig;
+void kernrt_mla_config_defaults(void* fields, size_t struct_size);
+static inline void kernrt_mla_config_init(KernrtMlaConfig* fields) {
+  kernrt_mla_config_defaults(fields, sizeof *fields);
+}
+
+/* One layer's multi-head latent attention over a planned batch. */
+typedef struct {
+  size_t struct_size;
+  /* [tokens, num_heads, 512], with the keys' up-projection absorbed */
+  const DLTensor* q_nope;
+  /* [tokens, num_heads, 64], rotated */
+  const DLTensor* q_pe;
+  /* [pages, page_size, 576], or with pe_cache the first 512 of those channels */
+  const DLTensor* cache;
+  /* [pages, page_size, 64], of cache's dtype; may be NULL */
+  const DLTensor* pe_cache;
+  /* int32 or int64 [batch, max_pages], or [entries] with page_indptr */
+  const DLTensor* page_table;
+  /* int32 or int64 [batch + 1]; may be NULL */
+  const DLTensor* page_indptr;
+  /* like q_nope; written */
+  const DLTensor* out;
+  /* float32 [tokens, num_heads]: the natural log-sum-exp of the scores; written; may be NULL */
+  const DLTensor* lse;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* real = stored * scale; default 1 */
+  double kv_scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* kv_scales;
+} KernrtMlaRunArgs;
+void kernrt_mla_run_defaults(void* fields, size_t struct_size);
+static inline void kernrt_mla_run_args_init(KernrtMlaRunArgs* fields) {
+  kernrt_mla_run_defaults(fields, sizeof *fields);
+}
+
+/* out = the sum, over each token's choices, of weight * down(the gated activation of gate_up(x)). */
+typedef struct {
+  size_t struct_size;
+  /* [tokens, H], float16, bfloat16 or float32 */
+  const DLTensor* x;
+  /* [tokens, top_k], int32 or int64, with any strides: each choice's expert, or -1 for none */
+  const DLTensor* expert_ids;
+  /* [tokens, top_k], float16, bfloat16 or float32, with any strides */
+  const DLTensor* expert_weights;
+  /* [E, 2 * I, H], of the dtype of x or float8_e4m3fn; E is 1 to 512 */
+  const DLTensor* gate_up;
+  /* [E, H, I], of the dtype of gate_up */
+  const DLTensor* down;
+  /* like x, and may be x; written */
+  const DLTensor* out;
+  /* of FP8 weights: float32, one for each block, with any strides; may be NULL */
+  const DLTensor* gate_up_scale;
+  /* likewise; may be NULL */
+  const DLTensor* down_scale;
+  /* the rows of a weight that share a scale: 128 for FP8, or else 0; default 0 */
+  int64_t block_rows;
+  /* the elements of a row that share a scale: the same; default 0 */
+  int64_t block_depth;
+  /* [E, 2 * I], float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* gate_up_bias;
+  /* [E, H], likewise; may be NULL */
+  const DLTensor* down_bias;
+  /* silu, gelu, gelu_tanh or clamped_swiglu; default "silu" */
+  const char* activation;
+  /* the slope of clamped_swiglu's sigmoid; default 1.702 */
+  double alpha;
+  /* clamped_swiglu's bound on gate, and on the magnitude of up; default 7 */
+  double limit;
+  /* whether gates and ups take turns, rather than fill half a row each; default false */
+  int64_t interleave;
+  /* [all experts], int32 or int64: the local expert for each id, or -1 to skip its choices; may be NULL */
+  const DLTensor* expert_map;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtMoeArgs;
+void kernrt_moe_defaults(void* fields, size_t struct_size);
+static inline void kernrt_moe_args_init(KernrtMoeArgs* fields) {
+  kernrt_moe_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_moe(const KernrtMoeArgs* args, void* stream);
+KernrtStatus kernrt_moe_scratch_size(const KernrtMoeArgs* args, int64_t* bytes);
+
+/* out[token] = the sum of weight * rows[position] over the token's choices, in fp32. */
+typedef struct {
+  size_t struct_size;
+  /* [rows, width], float16, bfloat16 or float32 */
+  const DLTensor* rows;
+  /* [tokens, top_k], int32 or int64, with any strides: each choice's row, or -1 to add nothing */
+  const DLTensor* positions;
+  /* [tokens, top_k], float16, bfloat16 or float32, with any strides; without it, 1; may be NULL */
+  const DLTensor* weights;
+  /* [tokens, width], of the dtype of rows; written */
+  const DLTensor* out;
+} KernrtMoeCombineArgs;
+void kernrt_moe_combine_defaults(void* fields, size_t struct_size);
+static inline void kernrt_moe_combine_args_init(KernrtMoeCombineArgs* fields) {
+  kernrt_moe_combine_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_moe_combine(const KernrtMoeCombineArgs* args, void* stream);
+KernrtStatus kernrt_moe_combine_scratch_size(const KernrtMoeCombineArgs* args, int64_t* bytes);
+
+/* out[row] = x[order[row] / top_k], or zeros where order is -1. */
+typedef struct {
+  size_t struct_size;
+  /* [tokens, width], of any dtype and with any strides */
+  const DLTensor* x;
+  /* [rows], int32 or int64, as moe_sort gives it */
+  const DLTensor* order;
+  /* the choices of each token; default 0 */
+  int64_t top_k;
+  /* [rows, width], of the dtype of x and with any strides; written */
+  const DLTensor* out;
+} KernrtMoePermuteArgs;
+void kernrt_moe_permute_defaults(void* fields, size_t struct_size);
+static inline void kernrt_moe_permute_args_init(KernrtMoePermuteArgs* fields) {
+  kernrt_moe_permute_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_moe_permute(const KernrtMoePermuteArgs* args, void* stream);
+KernrtStatus kernrt_moe_permute_scratch_size(const KernrtMoePermuteArgs* args, int64_t* bytes);
+
+/* Chooses each token's top_k experts, best first and with the lower id first among equals. */
+typedef struct {
+  size_t struct_size;
+  /* [..., experts], float16, bfloat16 or float32; up to 512 experts */
+  const DLTensor* logits;
+  /* [..., top_k], float32: the scores, without the bias; written */
+  const DLTensor* weights;
+  /* [..., top_k], int32: distinct and in range, whatever the logits; written */
+  const DLTensor* ids;
+  /* softmax or sigmoid; default "softmax" */
+  const char* scoring;
+  /* divide the weights by their sum; default false */
+  int64_t renormalize;
+  /* [experts], of any float dtype: added to the scores, for choosing only; may be NULL */
+  const DLTensor* bias;
+  /* equal runs of experts, ranked by the sum of their two best; default 1 */
+  int64_t num_groups;
+  /* how many of the best groups the experts are chosen from; default 1 */
+  int64_t top_groups;
+  /* multiplies the weights last; default 1 */
+  double scale;
+} KernrtMoeRouteArgs;
+void kernrt_moe_route_defaults(void* fields, size_t struct_size);
+static inline void kernrt_moe_route_args_init(KernrtMoeRouteArgs* fields) {
+  kernrt_moe_route_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_moe_route(const KernrtMoeRouteArgs* args, void* stream);
+KernrtStatus kernrt_moe_route_scratch_size(const KernrtMoeRouteArgs* args, int64_t* bytes);
+
+/* Sorts the tokens' choices by expert, in a stable order, and pads each expert's rows to blocks. */
+typedef struct {
+  size_t struct_size;
+  /* [tokens, top_k], int32 or int64, with any strides: each choice's expert, or -1 for none */
+  const DLTensor* expert_ids;
+  /* 1 to 512; with expert_map, the local ones; default 0 */
+  int64_t num_experts;
+  /* [num_experts + 1], int32: where each expert's rows begin; written */
+  const DLTensor* indptr;
+  /* [blocks * block], int32: each row's token * top_k + choice, or -1 for padding. With n = tokens * top_k,
+   * blocks is (n + min(n, num_experts) * (block - 1)) / block, rounded down; written */
+  const DLTensor* order;
+  /* [tokens, top_k], int32: each choice's row, or -1 if it is skipped; written */
+  const DLTensor* positions;
+  /* [blocks], int32: each block's expert, or -1; written */
+  const DLTensor* block_experts;
+  /* each expert's rows are padded to a multiple of this; default 1 */
+  int64_t block;
+  /* [all experts], int32 or int64: the local expert for each id, or -1 to skip its choices; may be NULL */
+  const DLTensor* expert_map;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+} KernrtMoeSortArgs;
+void kernrt_moe_sort_defaults(void* fields, size_t struct_size);
+static inline void kernrt_moe_sort_args_init(KernrtMoeSortArgs* fields) {
+  kernrt_moe_sort_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_moe_sort(const KernrtMoeSortArgs* args, void* stream);
+KernrtStatus kernrt_moe_sort_scratch_size(const KernrtMoeSortArgs* args, int64_t* bytes);
 
 /* Packs 4-bit weights eight to a word, in the layout that linear takes. */
 typedef struct {
@@ -1296,10 +1519,11 @@ KernrtStatus kernrt_verify_tree_scratch_size(const KernrtVerifyTreeArgs* args, i
 /* END GENERATED */
 /* clang-format on */
 
-/* Attention's configuration. Immutable, so any threads may share it. */
+/* The configuration of attention or of MLA. Immutable, so any threads may share it. */
 typedef struct KernrtAttention KernrtAttention;
 
 KernrtStatus kernrt_attention_create(const KernrtAttentionConfig* config, KernrtAttention** attention);
+KernrtStatus kernrt_mla_create(const KernrtMlaConfig* config, KernrtAttention** attention);
 void kernrt_attention_destroy(KernrtAttention* attention);
 
 /* A configuration, a capacity and a workspace. It may outlive its KernrtAttention. All that changes from step
@@ -1320,6 +1544,9 @@ KernrtStatus kernrt_plan_update(const KernrtPlan* plan, const KernrtPlanUpdateAr
 
 /* Only reads the workspace. Runs that may overlap in time need separate scratch. */
 KernrtStatus kernrt_plan_run(const KernrtPlan* plan, const KernrtPlanRunArgs* args, void* stream);
+/* The same, for a plan of kernrt_mla_create's configuration. */
+KernrtStatus kernrt_mla_run(const KernrtPlan* plan, const KernrtMlaRunArgs* args, void* stream);
+/* For either. */
 KernrtStatus kernrt_plan_run_scratch_size(const KernrtPlan* plan, int64_t* bytes);
 
 #ifdef __cplusplus
