@@ -37,18 +37,33 @@ set_target_properties(tvm_ffi PROPERTIES
   IMPORTED_LOCATION "${tvm_ffi_folder}/lib/libtvm_ffi.so"
   INTERFACE_INCLUDE_DIRECTORIES "${tvm_ffi_folder}/include")
 
-file(GLOB host_sources CONFIGURE_DEPENDS kernels/*/*.cc ffi/runtime/*.cc ffi/ops/*.cc)
-add_library(kernrt SHARED ${host_sources} ffi/xla_handler.cc)
-target_include_directories(kernrt PRIVATE "${PROJECT_SOURCE_DIR}")
+# What libkernrt.so and users' libraries both hold. The latter drop the sections that they do not use.
+file(GLOB runtime_sources CONFIGURE_DEPENDS ffi/runtime/*.cc)
+foreach(name attention_spec attention_inputs attention_run scales row_layout)
+  list(APPEND runtime_sources "${PROJECT_SOURCE_DIR}/ffi/ops/${name}.cc")
+endforeach()
+add_library(kernrt_objects OBJECT ${runtime_sources})
+target_compile_options(kernrt_objects PRIVATE -ffunction-sections -fdata-sections)
+
+# A user's library with CUDA kernels brings device.cu, and the linker then leaves device_absent.cc alone.
+add_library(kernrt_runtime STATIC $<TARGET_OBJECTS:kernrt_objects> ffi/user_library.cc kernels/common/device_absent.cc)
+target_compile_definitions(kernrt_runtime PRIVATE KERNRT_USER_LIBRARY)
+
+file(GLOB host_sources CONFIGURE_DEPENDS kernels/*/*.cc ffi/ops/*.cc)
+list(REMOVE_ITEM host_sources ${runtime_sources})
+add_library(kernrt SHARED ${host_sources} $<TARGET_OBJECTS:kernrt_objects> ffi/library.cc ffi/xla_handler.cc)
 set_source_files_properties(ffi/xla_handler.cc PROPERTIES COMPILE_OPTIONS "-isystem${jaxlib_folder}/include")
 target_compile_definitions(kernrt PRIVATE KERNRT_VERSION="${PROJECT_VERSION}")
-target_compile_options(kernrt PRIVATE
-  "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-fno-math-errno>")
-target_link_libraries(kernrt PRIVATE tvm_ffi Threads::Threads)
 target_link_options(kernrt PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/ffi/exports.map" "LINKER:-z,defs")
-set_target_properties(kernrt PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../../tvm_ffi/lib"
-  COMPILE_WARNING_AS_ERROR ${KERNRT_STRICT})
+set_target_properties(kernrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../tvm_ffi/lib")
+
+foreach(target kernrt kernrt_objects kernrt_runtime)
+  target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
+  target_compile_options(${target} PRIVATE
+    "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-Wno-psabi;-fno-math-errno>")
+  target_link_libraries(${target} PRIVATE tvm_ffi Threads::Threads)
+  set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON COMPILE_WARNING_AS_ERROR ${KERNRT_STRICT})
+endforeach()
 
 include(cmake/CudaArchitectures.cmake)
 kernrt_find_cuda_archs(cuda_archs)
@@ -76,6 +91,7 @@ if(cuda_archs)
   list(TRANSFORM cuda_archs PREPEND "sm_" OUTPUT_VARIABLE arch_names)
   list(JOIN arch_names " " arch_names)
   target_compile_definitions(kernrt PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")
+  target_compile_definitions(kernrt_objects PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")
   target_compile_options(kernrt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo>")
   set_target_properties(kernrt PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
   if(KERNRT_STRICT)
@@ -94,6 +110,13 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobi
                     STABLE_ABI_VERSION 3.11 ffi/python_module.cc)
 target_link_libraries(_native PRIVATE tvm_ffi)
 
-install(TARGETS kernrt LIBRARY DESTINATION lib)
+install(TARGETS kernrt kernrt_runtime LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
 install(TARGETS _native LIBRARY DESTINATION .)
 install(DIRECTORY ffi/include/ DESTINATION include)
+
+# What users' ops and variants of attention are compiled from. None of it is public.
+install(DIRECTORY kernels/common kernels/attention DESTINATION private/kernels)
+install(DIRECTORY kernels/mla DESTINATION private/kernels FILES_MATCHING PATTERN "*.h")
+install(FILES kernels/merge/params.h DESTINATION private/kernels/merge)
+install(DIRECTORY ffi/runtime ffi/ops DESTINATION private/ffi FILES_MATCHING PATTERN "*.h")
+install(FILES ffi/exports.map DESTINATION private/ffi)

@@ -157,6 +157,8 @@ def _custom_call(op: Declaration, signature: tuple[Any, ...], scratch_bytes: int
         elif argument.is_array:
             slots.append((_Source.OPERAND, operand_count))
         elif argument.kind == "text":
+            if "\n" in value:
+                raise ValueError(f"{op.name}: {argument.name} is {value!r}, expected one line in JAX")
             slots.append((_Source.TEXT, len(texts.encode())))
             texts += value + "\n"
         elif argument.kind == "float":
@@ -167,7 +169,7 @@ def _custom_call(op: Declaration, signature: tuple[Any, ...], scratch_bytes: int
     if scratch_bytes:
         results.append(jax.ShapeDtypeStruct((scratch_bytes,), np.uint8))
     target = jax.ffi.ffi_call("kernrt", results, input_output_aliases=aliases, vmap_method="sequential")
-    attributes = {"function": f"kernrt.{op.name}", "slots": np.array(slots, np.int64).ravel(), "texts": texts}
+    attributes = {"function": f"kernrt.{op.key}", "slots": np.array(slots, np.int64).ravel(), "texts": texts}
     return lambda *operands: _varying_with(operands, target(*operands, **attributes)[:written_count])
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from kernrt._declarations import OPS, Declaration, Fresh
+from kernrt._declarations import Declaration, Fresh, watch_ops
 from kernrt._library import native
 
 if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
@@ -49,7 +49,7 @@ def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
         allocated = [
             _allocate(arg.shape, arg.dtype, args[0]) if isinstance(arg, Fresh) else arg for arg in args
         ]
-        getattr(torch.ops.kernrt, op.name)(*allocated)
+        getattr(torch.ops.kernrt, op.key)(*allocated)
         return [allocated[position] for position in op.written_positions]
     return _run(op, args)
 
@@ -70,11 +70,14 @@ def _schema(op: Declaration) -> str:
     for position, argument in enumerate(op.passed):
         tensor = "Tensor" + f"(a{position}!)" * argument.is_written + "?" * argument.optional
         parameters.append(f"{_SCHEMA_TYPES.get(argument.kind, tensor)} {argument.name}")
-    return f"{op.name}({', '.join(parameters)}) -> ()"
+    return f"{op.key}({', '.join(parameters)}) -> ()"
+
+
+def _register(op: Declaration) -> None:
+    _LIBRARY.define(_schema(op), tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(op.key, partial(_run_registered, op), "CompositeExplicitAutograd")
+    torch.library.register_fake(f"kernrt::{op.key}", lambda *_: None, lib=_LIBRARY)
 
 
 _LIBRARY = torch.library.Library("kernrt", "DEF")
-for _op in OPS.values():
-    _LIBRARY.define(_schema(_op), tags=(torch.Tag.pt2_compliant_tag,))
-    _LIBRARY.impl(_op.name, partial(_run_registered, _op), "CompositeExplicitAutograd")
-    torch.library.register_fake(f"kernrt::{_op.name}", lambda *_: None, lib=_LIBRARY)
+watch_ops(_register)

@@ -44,6 +44,15 @@ Handle find_function(const std::string& name) {
   return {function, TVMFFIObjectDecRef};
 }
 
+void register_function(const std::string& name, uintptr_t address) {
+  TVMFFIObjectHandle function = nullptr;
+  if (TVMFFIFunctionCreate(nullptr, reinterpret_cast<TVMFFISafeCallType>(address), nullptr, &function) != 0)
+    raise_ffi_error();
+  const Handle owner(function, TVMFFIObjectDecRef);
+  const TVMFFIByteArray bytes{name.data(), name.size()};
+  if (TVMFFIFunctionSetGlobal(&bytes, function, /*allow_override=*/1) != 0) raise_ffi_error();
+}
+
 TVMFFIAny invoke(const Handle& function, TVMFFIAny* values, size_t count) {
   TVMFFIAny result{};
   if (TVMFFIFunctionCall(function.get(), values, static_cast<int32_t>(count), &result) != 0)
@@ -77,10 +86,11 @@ struct Function {
     bool is_written() const { return kind == Kind::kOutput || kind == Kind::kUpdated; }
   };
 
-  Function(const std::string& name, const std::vector<std::pair<std::string, std::string>>& declared)
+  Function(const std::string& name, const std::string& key,
+           const std::vector<std::pair<std::string, std::string>>& declared)
       : name(name),
-        run(find_function("kernrt." + name)),
-        dry_run(find_function("kernrt." + name + "_scratch_size")) {
+        run(find_function("kernrt." + key)),
+        dry_run(find_function("kernrt." + key + "_scratch_size")) {
     if (declared.size() > kMaxArguments) throw nb::value_error((name + " has too many arguments").c_str());
     for (const auto& [argument, kind] : declared) {
       arguments.push_back({argument, parse_kind(kind)});
@@ -321,9 +331,11 @@ NB_MODULE(_native, module) {
   nb::set_leak_warnings(false);
 
   module.def("call_for_text", call_for_text, "name"_a, "argument"_a = "");
+  module.def("register_function", register_function, "name"_a, "address"_a);
   module.def("address_of", address_of, "array"_a);
   nb::class_<Function>(module, "Function")
-      .def(nb::init<const std::string&, const std::vector<std::pair<std::string, std::string>>&>());
+      .def(nb::init<const std::string&, const std::string&,
+                    const std::vector<std::pair<std::string, std::string>>&>());
   nb::class_<Framework>(module, "Framework")
       .def(nb::init<std::string, nb::object, nb::object, nb::object, nb::object, nb::object>(),
            "array_name"_a, "array_type"_a, "fresh_type"_a, "describe"_a.none(), "allocate"_a,

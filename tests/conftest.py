@@ -1,5 +1,8 @@
+import atexit
 import os
+import shutil
 import sys
+import tempfile
 
 # Before JAX starts: it shares the GPU with other frameworks here, and shard_map needs two devices.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -8,6 +11,11 @@ os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 # Each worker's BLAS would otherwise spin on every core.
 if "PYTEST_XDIST_WORKER" in os.environ:
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+# Workers and fresh processes inherit it, so each op is compiled once in a run.
+if not os.environ.get("KERNRT_CACHE_DIR"):
+    os.environ["KERNRT_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernrt-tests-")
+    atexit.register(shutil.rmtree, os.environ["KERNRT_CACHE_DIR"], ignore_errors=True)
 
 import numpy as np
 import pytest

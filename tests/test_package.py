@@ -49,7 +49,8 @@ def test_the_library_exports_its_header_and_nothing_foreign():
     header = (INSTALL_FOLDER / "include" / "kernrt" / "kernrt.h").read_text()
     declared = set(re.findall(r"^(?!static)\w[\w *]* (kernrt_\w+)\(", header, re.MULTILINE))
     own = {name for name in exported if not name.startswith("__tvm_ffi_")}
-    assert own == declared | {"kernrt_xla_cpu", "kernrt_xla_cuda"}
+    for_user_libraries = {"kernrt_set_last_error", "kernrt_parallel_for"}
+    assert own == declared | for_user_libraries | {"kernrt_xla_cpu", "kernrt_xla_cuda"}
 
 
 def test_the_header_is_what_the_declarations_give():

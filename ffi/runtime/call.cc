@@ -97,6 +97,12 @@ void* Call::take_scratch(const Tensor& scratch, int64_t bytes) {
   return scratch.data();
 }
 
+void Call::refuse_device(bool built_with_cuda) const {
+  require(on_gpu(), "the arrays are on the CPU, and the op has no run_cpu; expected them on a GPU");
+  fail(ErrorKind::kValue, "the arrays are on ", DeviceName{device_}, ", and the op ",
+       built_with_cuda ? "has no run_cuda" : "was compiled without CUDA", "; expected them on the CPU");
+}
+
 bool Call::checks_values() const {
   static const bool requested = [] {
     const char* setting = std::getenv("KERNRT_CHECK");

@@ -8,6 +8,7 @@
 
 #include "ffi/runtime/declaration.h"
 #include "kernels/common/device.h"
+#include "kernels/common/plain_launch.h"
 
 namespace kernrt::ffi {
 
@@ -39,16 +40,30 @@ class Call {
   // Calls the family's run_cpu(params) or run_cuda(params, stream), found in the namespace of Params.
   template <class Params>
   void launch(const Params& params) const {
+    constexpr bool kRunsOnCpu = requires { run_cpu(params); };
+    constexpr bool kRunsOnGpu = requires(Stream stream) { run_cuda(params, stream); };
+    static_assert(kRunsOnCpu || kRunsOnGpu || !kBuiltWithCuda,
+                  "declare run_cpu(const Params&) or run_cuda(const Params&, const kernrt::Stream&) in the "
+                  "namespace of Params");
+    if (!(on_gpu() ? kRunsOnGpu : kRunsOnCpu)) refuse_device(kBuiltWithCuda);
     if (is_dry_run()) return;
-    if (!on_gpu()) return run_cpu(params);
+    if (!on_gpu()) {
+      if constexpr (kRunsOnCpu) run_cpu(params);
+      return;
+    }
     const Gpu& gpu = gpu_at(device_.device_id);
-    if constexpr (kBuiltWithCuda) {
+    if constexpr (kBuiltWithCuda && kRunsOnGpu) {
       const DeviceGuard guard(gpu.index);
       run_cuda(params, Stream{stream_, gpu});
+      check_plain_launches();
+    } else {
+      refuse_device(kBuiltWithCuda);
     }
   }
 
  private:
+  [[noreturn]] void refuse_device(bool built_with_cuda) const;
+
   Mode mode_;
   DLDevice device_{kDLCPU, 0};
   void* stream_ = nullptr;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <cstring>
 #include <iomanip>
 
@@ -37,6 +38,14 @@ Number parse_number(std::string_view text, const Argument& argument) {
   require(error == std::errc{} && end == text.end(), argument.name, " is '", text, "', expected ",
           std::is_integral_v<Number> ? "a 64-bit integer" : "a number");
   return number;
+}
+
+// Exact. JSON has no numbers that are not finite, so those are spelled as Python reads them.
+std::string json_number(double value) {
+  if (std::isnan(value)) return "NaN";
+  if (std::isinf(value)) return value > 0 ? "Infinity" : "-Infinity";
+  char digits[32];
+  return {digits, std::to_chars(digits, std::end(digits), value).ptr};
 }
 
 }  // namespace
@@ -83,8 +92,8 @@ Argument& Declaration::option(const char* name, const std::string_view& member, 
 std::string Declaration::to_json(std::string_view form) const {
   std::ostringstream json;
   json.imbue(std::locale::classic());
-  json << std::boolalpha << std::setprecision(15) << "{\"name\":" << std::quoted(name_)
-       << ",\"form\":" << std::quoted(form) << ",\"doc\":" << std::quoted(doc_) << ",\"arguments\":[";
+  json << std::boolalpha << "{\"name\":" << std::quoted(name_) << ",\"form\":" << std::quoted(form)
+       << ",\"doc\":" << std::quoted(doc_) << ",\"arguments\":[";
   for (const Argument& argument : arguments_) {
     json << (&argument == arguments_.data() ? "" : ",") << "{\"name\":" << std::quoted(argument.name)
          << ",\"doc\":" << std::quoted(argument.doc)
@@ -93,7 +102,7 @@ std::string Declaration::to_json(std::string_view form) const {
          << ",\"in_c_struct\":" << argument.in_c_struct << ",\"default\":";
     switch (argument.kind) {
       case Kind::kInt: json << member_of<int64_t>(prototype_, argument); break;
-      case Kind::kFloat: json << member_of<double>(prototype_, argument); break;
+      case Kind::kFloat: json << json_number(member_of<double>(prototype_, argument)); break;
       case Kind::kBool: json << member_of<bool>(prototype_, argument); break;
       case Kind::kText: json << std::quoted(member_of<std::string_view>(prototype_, argument)); break;
       default: json << "null";

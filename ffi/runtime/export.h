@@ -16,7 +16,8 @@ int report_to_ffi(const char* name) noexcept;
 
 // Adds a declaration to the list that kernrt.declarations returns. `form` is "op", "method" or "record".
 bool publish(const Declaration& declaration, const char* form);
-// Makes a function available as the TVM-FFI global "kernrt.<name>".
+int return_declarations(void*, const TVMFFIAny*, int32_t, TVMFFIAny* result);
+// In libkernrt.so, makes a function available as the TVM-FFI global "kernrt.<name>".
 bool register_function(const char* name, TVMFFISafeCallType function);
 
 template <class Body>
@@ -100,14 +101,16 @@ int dry_run_from_ffi(void*, const TVMFFIAny* values, int32_t count, TVMFFIAny* r
                                        TVMFFIAny* result) {                                \
     return __VA_ARGS__(self, values, count, result);                                       \
   }                                                                                        \
-  static const bool registered_##name = ::kernrt::ffi::register_function(#name, __tvm_ffi_##name)
+  [[maybe_unused]] static const bool registered_##name =                                   \
+      ::kernrt::ffi::register_function(#name, __tvm_ffi_##name)
 
-#define KERNRT_EXPORT_STRUCT(name, Struct, form)                               \
-  KERNRT_EXPORTED void kernrt_##name##_defaults(void* c_struct, size_t size) { \
-    ::kernrt::ffi::declaration_of<Struct>().init_c_struct(c_struct, size);     \
-  }                                                                            \
-  static_assert(std::string_view(Struct::kName) == #name);                     \
-  static const bool published_##name = ::kernrt::ffi::publish(::kernrt::ffi::declaration_of<Struct>(), form)
+#define KERNRT_EXPORT_STRUCT(name, Struct, form)                                              \
+  KERNRT_EXPORTED void kernrt_##name##_defaults(void* c_struct, size_t size) {                \
+    ::kernrt::ffi::declaration_of<Struct>().init_c_struct(c_struct, size);                    \
+  }                                                                                           \
+  static_assert(std::string_view(Struct::kName) == #name, "kName must be the exported name"); \
+  [[maybe_unused]] static const bool published_##name =                                       \
+      ::kernrt::ffi::publish(::kernrt::ffi::declaration_of<Struct>(), form)
 
 #define KERNRT_EXPORT_TO_FFI(name, Op)                           \
   KERNRT_EXPORT_FUNCTION(name, ::kernrt::ffi::run_from_ffi<Op>); \

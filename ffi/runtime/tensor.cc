@@ -150,6 +150,15 @@ void Tensor::expect_dense_rows() const {
           " on its last axis, expected 1");
 }
 
+void Tensor::expect_dense() const {
+  if (numel() == 0) return;
+  int64_t dense = 1;
+  for (int axis = ndim() - 1; axis >= 0; dense *= size(axis--)) {
+    require(size(axis) == 1 || stride(axis) == dense, name_, " has stride ", stride(axis), " on axis ", axis,
+            ", expected ", dense, " as in a contiguous array");
+  }
+}
+
 void Tensor::expect_bytes(int64_t bytes) const {
   if (!same_type(dtype(), {kDLUInt, 8, 1})) {
     fail(ErrorKind::kType, name_, " has dtype ", TypeName{dtype()}, ", expected uint8");

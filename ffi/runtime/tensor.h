@@ -85,6 +85,8 @@ class Tensor {
   void expect_shape_of(const Tensor& other) const;
   // At least one axis, and a last one of stride 1.
   void expect_dense_rows() const;
+  // Row-major with no gaps, so that it can be read as numel() elements.
+  void expect_dense() const;
   // A dense 1-D byte array of at least `bytes`, aligned to 16.
   void expect_bytes(int64_t bytes) const;
 

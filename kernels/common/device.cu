@@ -5,6 +5,7 @@
 
 #include "kernels/common/device.h"
 #include "kernels/common/launch.cuh"
+#include "kernels/common/plain_launch.h"
 
 namespace kernrt {
 namespace {
@@ -44,9 +45,14 @@ const Gpu& gpu_at(int index) {
   if (gpu.arch < 80)
     fail(ErrorKind::kRuntime, "GPU ", index, " is sm_", gpu.arch, ", expected sm_80 or later");
   if (!has_kernels_for(gpu.arch)) {
+#ifdef KERNRT_USER_LIBRARY
+    fail(ErrorKind::kRuntime, "GPU ", index, " is sm_", gpu.arch, ", and the op was compiled for ",
+         KERNRT_CUDA_ARCHS, " only. Compile it with KERNRT_CUDA_ARCHS=", gpu.arch);
+#else
     fail(ErrorKind::kRuntime, "GPU ", index, " is sm_", gpu.arch, ", and this build has kernels for ",
          KERNRT_CUDA_ARCHS, " only. Rebuild in kernrt's source folder: KERNRT_CUDA_ARCHS=", gpu.arch,
          " pip install .");
+#endif
   }
   return gpu;
 }
@@ -77,6 +83,8 @@ DeviceGuard::DeviceGuard(int index) {
 DeviceGuard::~DeviceGuard() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
+
+void check_plain_launches() { check_cuda(cudaGetLastError(), "launching a kernel"); }
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status;

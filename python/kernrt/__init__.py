@@ -6,6 +6,7 @@ from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
 from kernrt._gemm import gemm, grouped_linear, linear
 from kernrt._int4 import dequantize_awq, pack_int4, repack_awq, repack_gptq
+from kernrt._jit.errors import CompileError
 from kernrt._library import native as _library_native
 from kernrt._merge import merge_states
 from kernrt._mla import MLA, MLAPlan, append_mla
@@ -19,12 +20,14 @@ from kernrt._rope import rope
 from kernrt._route import moe_route
 from kernrt._sampling import filter_logits, renormalize, sample, softmax, top_k
 from kernrt._speculation import build_tree, verify_chain, verify_tree
+from kernrt._user_ops import jit, load_op
 
 __version__ = _library_native.call_for_text("kernrt.version")
 
 __all__ = [
     "MLA",
     "Attention",
+    "CompileError",
     "MLAPlan",
     "Plan",
     "add_rmsnorm",
@@ -41,9 +44,11 @@ __all__ = [
     "gelu_and_mul",
     "gemm",
     "grouped_linear",
+    "jit",
     "kv_lens_from_pages",
     "layernorm",
     "linear",
+    "load_op",
     "locate_tokens",
     "merge_states",
     "moe",

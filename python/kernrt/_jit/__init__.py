@@ -1,0 +1,1 @@
+"""Compiles, caches and loads ops that libkernrt.so does not hold."""
