@@ -800,7 +800,7 @@ typedef struct {
   const char* scoring;
   /* divide the weights by their sum; default false */
   int64_t renormalize;
-  /* [experts], of any float dtype: added to the scores, for choosing only; may be NULL */
+  /* float32, float16 or bfloat16 [experts]: added to the scores, for choosing only; may be NULL */
   const DLTensor* bias;
   /* equal runs of experts, ranked by the sum of their two best; default 1 */
   int64_t num_groups;
