@@ -114,6 +114,11 @@ install(TARGETS kernrt kernrt_runtime LIBRARY DESTINATION lib ARCHIVE DESTINATIO
 install(TARGETS _native LIBRARY DESTINATION .)
 install(DIRECTORY ffi/include/ DESTINATION include)
 
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(kernrtConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES cmake/kernrtConfig.cmake cmake/CudaArchitectures.cmake "${PROJECT_BINARY_DIR}/kernrtConfigVersion.cmake"
+        DESTINATION lib/cmake/kernrt)
+
 # What users' ops and variants of attention are compiled from. None of it is public.
 install(DIRECTORY kernels/common kernels/attention DESTINATION private/kernels)
 install(DIRECTORY kernels/mla DESTINATION private/kernels FILES_MATCHING PATTERN "*.h")

@@ -4,7 +4,10 @@ import argparse
 import os
 import shlex
 from importlib import metadata
+from pathlib import Path
 
+from kernrt._c_header import header_for
+from kernrt._jit.loading import declarations_of
 from kernrt._library import INSTALL_FOLDER, TVM_FFI_FOLDER, native
 
 FRAMEWORKS = ("torch", "jax", "cupy", "numpy")
@@ -47,9 +50,21 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m kernrt", description="Describe this install of kernrt.")
     parser.add_argument("--cflags", action="store_true", help="print only a C compiler's flags")
     parser.add_argument("--libs", action="store_true", help="print only a linker's flags")
+    parser.add_argument("--cmake-dir", action="store_true", help="print only the folder for find_package")
+    parser.add_argument("--header", type=Path, metavar="LIBRARY", help="print the C header of your own ops")
     options = parser.parse_args()
     flags = [c_flags()] * options.cflags + [link_flags()] * options.libs
-    print(" ".join(flags) if flags else report())
+    if bool(flags) + options.cmake_dir + bool(options.header) > 1:
+        parser.error("--cmake-dir and --header go with no other option")
+    if options.cmake_dir:
+        print(INSTALL_FOLDER / "lib" / "cmake" / "kernrt")
+    elif options.header:
+        try:
+            print(header_for(declarations_of(options.header)))
+        except (OSError, ValueError) as error:
+            parser.error(str(error))
+    else:
+        print(" ".join(flags) if flags else report())
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ from kernrt._jit.recipe import Recipe, check_file_name
 from kernrt._jit.toolchain import Toolchain
 from kernrt._library import INSTALL_FOLDER, TVM_FFI_FOLDER
 
-# lib/cmake/kernrt/kernrtConfig.cmake builds alike.
+# cmake/kernrtConfig.cmake builds alike.
 _FLAGS = ("-std=c++20", "-O3", "-DNDEBUG", "-DKERNRT_USER_LIBRARY")
 _HOST_FLAGS = ("-fPIC", "-fvisibility=hidden", "-fno-math-errno", "-Wno-psabi")
 _CUDA_FLAGS = ("--expt-relaxed-constexpr", "--forward-unknown-to-host-compiler")
