@@ -6,16 +6,26 @@ cmake_policy(VERSION 3.26)
 
 include("${CMAKE_CURRENT_LIST_DIR}/CudaArchitectures.cmake")
 
+# Finds the folder, within a Python package, that holds `file`: beside kernrt, or else where Python would look.
+function(_kernrt_find_in_package result package folder file)
+  get_filename_component(site_packages "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../.." ABSOLUTE)
+  find_program(Python_EXECUTABLE NAMES python3 python NO_CACHE)
+  execute_process(
+    COMMAND "${Python_EXECUTABLE}" -c
+            "from importlib.util import find_spec; print(*find_spec('${package}').submodule_search_locations, sep=';')"
+    OUTPUT_VARIABLE found OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
+  list(PREPEND found "${site_packages}/${package}")
+  list(TRANSFORM found APPEND "${folder}")
+  find_path(${result} "${file}" PATHS ${found} NO_DEFAULT_PATH DOC "The folder that holds ${file}")
+endfunction()
+
 function(_kernrt_add_targets)
   get_filename_component(root "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../.." ABSOLUTE)
-  get_filename_component(site_packages "${root}" DIRECTORY)
-  find_path(KERNRT_TVM_FFI_DIR lib/libtvm_ffi.so HINTS "${site_packages}" ENV PYTHONPATH PATH_SUFFIXES tvm_ffi
-            NO_DEFAULT_PATH DOC "The folder of the Python package tvm_ffi")
+  _kernrt_find_in_package(KERNRT_CUTLASS_DIR cutlass_library /source/include cutlass/cutlass.h)
+  _kernrt_find_in_package(KERNRT_TVM_FFI_DIR tvm_ffi "" lib/libtvm_ffi.so)
   if(NOT KERNRT_TVM_FFI_DIR)
-    message(FATAL_ERROR "The Python package tvm_ffi is not beside kernrt. Set KERNRT_TVM_FFI_DIR to its folder.")
+    message(FATAL_ERROR "kernrt cannot find the Python package tvm_ffi. Set KERNRT_TVM_FFI_DIR to its folder.")
   endif()
-  find_path(KERNRT_CUTLASS_DIR cutlass/cutlass.h HINTS "${site_packages}" ENV PYTHONPATH
-            PATH_SUFFIXES cutlass_library/source/include NO_DEFAULT_PATH DOC "CUTLASS's include folder")
 
   add_library(kernrt::tvm_ffi SHARED IMPORTED)
   set_target_properties(kernrt::tvm_ffi PROPERTIES
@@ -49,17 +59,34 @@ function(_kernrt_choose_cuda result)
   if(ARGN)
     kernrt_find_cuda_archs(archs)
   endif()
-  if(archs AND NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-    get_filename_component(site_packages "${CMAKE_CURRENT_FUNCTION_LIST_DIR}/../../../.." ABSOLUTE)
-    find_program(nvcc nvcc HINTS "${site_packages}/nvidia/cu13" ENV CUDA_HOME PATHS /usr/local/cuda
+  set(${result} "${archs}" PARENT_SCOPE)
+  if(NOT archs OR CMAKE_CUDA_COMPILER_LOADED)
+    return()
+  endif()
+
+  if(CMAKE_CUDA_COMPILER)
+    set(nvcc "${CMAKE_CUDA_COMPILER}")
+  elseif(DEFINED ENV{CUDACXX})
+    set(nvcc "$ENV{CUDACXX}")
+  else()
+    _kernrt_find_in_package(KERNRT_PYPI_CUDA_DIR nvidia /cu13 bin/nvcc)
+    find_program(_kernrt_nvcc nvcc HINTS "${KERNRT_PYPI_CUDA_DIR}" ENV CUDA_HOME PATHS /usr/local/cuda
                  PATH_SUFFIXES bin NO_CACHE)
-    if(NOT nvcc)
+    if(NOT _kernrt_nvcc)
       message(FATAL_ERROR "Building for a GPU needs nvcc, which `pip install 'kernrt[jit]'` brings. "
                           "KERNRT_CUDA_ARCHS=none builds for the CPU alone.")
     endif()
+    set(nvcc "${_kernrt_nvcc}")
     set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler")
   endif()
-  set(${result} "${archs}" PARENT_SCOPE)
+  # PyPI's nvcc looks for its runtime in lib64, and has it in lib.
+  get_filename_component(libraries "${nvcc}/../../lib" ABSOLUTE)
+  if(EXISTS "${libraries}/libcudart_static.a")
+    set(CMAKE_CUDA_FLAGS_INIT "${CMAKE_CUDA_FLAGS_INIT} -L\"${libraries}\"" PARENT_SCOPE)
+    if(CMAKE_CUDA_FLAGS)
+      set(CMAKE_CUDA_FLAGS "${CMAKE_CUDA_FLAGS} -L\"${libraries}\"" PARENT_SCOPE)
+    endif()
+  endif()
 endfunction()
 
 function(_kernrt_add_library target archs)

@@ -99,6 +99,8 @@ def _fill(folder: Path, recipe: Recipe, toolchain: Toolchain) -> dict[str, Path]
 def _compile_command(unit: str, recipe: Recipe, toolchain: Toolchain) -> list[str]:
     folders = (".", "kernrt-root/include", "kernrt-root/private", *recipe.headers.searched)
     flags = [*_FLAGS, *(f"-I{folder}" for folder in folders), "-isystem", "tvm-ffi-root/include"]
+    if any(flag.startswith("-O") for flag in recipe.flags):
+        flags.remove("-O3")  # or nvcc warns of the two
     if toolchain.cutlass:
         flags += ["-isystem", "cutlass-include"]
     if recipe.archs:

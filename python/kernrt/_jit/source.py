@@ -23,7 +23,7 @@ def recipe_for(
         content, home, shown = path.read_bytes(), path.parent, str(path)
         archs = () if path.suffix in _CPP_SUFFIXES else target_archs()
     elif isinstance(source, str):
-        if not re.search(r"[#;]", source):
+        if not re.search(r"[#;\n]", source):
             raise ValueError(f"jit: source is {source!r}, expected source text, or a file as a pathlib.Path")
         content, home, shown, archs = source.encode(), None, "<source>", target_archs()
     else:
