@@ -36,11 +36,11 @@ def build(name, folder, *sources, flags=()):
     return program
 
 
-def run(program, *arguments, **environment):
+def run(program, *arguments, timeout=120, **environment):
     """Return what the program prints. It must exit with 0."""
     command = [program, *map(str, arguments)]
     finished = subprocess.run(
-        command, env=os.environ | environment, capture_output=True, text=True, timeout=120
+        command, env=os.environ | environment, capture_output=True, text=True, timeout=timeout
     )
     assert finished.returncode == 0, finished.stdout + finished.stderr
     return finished.stdout
