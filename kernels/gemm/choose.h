@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <utility>
 
 #include "kernels/gemm/hopper_cost.h"
@@ -27,7 +28,19 @@ void for_useful_widths(const Params& params, const TileShape& shape, Consider co
   }
 }
 
+// Many small groups are bound by memory alone. Narrow tiles then lose least at a launch's two ends.
+inline std::optional<Choice> choice_for_small_groups(const Params& params, const Gpu& gpu) {
+  const int32_t tokens = typical_tokens(params);
+  const int64_t tiles = int64_t{busy_segments(params)} * ceil_div(params.columns, 128);
+  if (!params.indptr || tokens > 32 || tiles < 4 * gpu.sm_count || is_coarse(params) ||
+      method_of(params) == Method::kDequantised)
+    return {};
+  const int32_t width = lesser(fitting_width(2 * tokens + 8, false), 64);
+  return Choice{width <= 16 ? TileClass::kNarrow128 : TileClass::kNarrow64, width};
+}
+
 inline Choice best_choice(const Params& params, const Gpu& gpu) {
+  if (const std::optional<Choice> choice = choice_for_small_groups(params, gpu)) return *choice;
   const Method method = method_of(params);
   const int32_t tokens = typical_tokens(params);
   // Groups are counted on the GPU, where only CTAs that take many tiles can follow.

@@ -33,8 +33,10 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
   const int32_t token_pair = choice.sharing == Sharing::kWeights ? 2 : 1,
                 column_pair = choice.sharing == Sharing::kTokens ? 2 : 1;
   const int32_t cluster = token_pair * column_pair * choice.split;
-  // Groups are ragged, and tokens as rows are padded to 64.
-  const int32_t tokens = typical_tokens(params) + (params.indptr && shape.tokens_are_rows() ? 32 : 0);
+  // Groups are ragged, and tokens as rows are padded to 64. Those of a routing have a known spread.
+  const auto spread =
+      static_cast<int32_t>(params.likely_tokens > 0 ? 2 * std::sqrt(typical_tokens(params)) : 0);
+  const int32_t tokens = typical_tokens(params) + (params.indptr && shape.tokens_are_rows() ? 32 : spread);
   const int32_t token_units = ceil_div(tokens, token_pair * choice.width);
   const auto width = static_cast<float>(
       params.indptr ? fitting_width(ceil_div(tokens, token_units), shape.tokens_are_rows()) : choice.width);

@@ -145,6 +145,8 @@ inline void pace_weights(HopperConfig& config, const Params& params) {
   const int64_t early_bytes = is_int4 ? 3 * kMegabyte : lesser(12 * kMegabyte, all_bytes * 3 / 8);
   config.early_steps = static_cast<int32_t>(
       lesser<int64_t>(ceil_div(early_bytes, step_bytes(busy_segments(params))), kMaxStages));
+  // The predecessor of a layer's second product is its first, which memory bounds too.
+  if (params.indptr) config.early_steps = params.has_settled_groups ? 1 : 0;
 
   // Memory slows down with more than this in flight.
   if ((config.split == 1 || is_int4) && config.width <= 16 && tokens <= 16)

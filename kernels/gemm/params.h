@@ -103,8 +103,8 @@ struct Params {
   // cut into groups of tokens, and group g takes matrix weight_indices[g], or g.
   IndexArray indptr, weight_indices;
   int32_t groups = 0, matrices = 1;
-  int32_t likely_tokens =
-      0;  // in all groups together, if fewer than `tokens`. It only guides the choice of tile
+  // In all groups together, where a routing makes them. It only guides the choice of tile.
+  int32_t likely_tokens = 0;
 
   bool batch_invariant = false;
   // `indptr` and `weight_indices` were written before the launch that precedes this one, which is kernrt's.

@@ -188,19 +188,20 @@ __global__ void __launch_bounds__(1024, 1) stream_experts(const __grid_constant_
   Step<T, kIsFp8> step;
   int32_t first = warp_id() * kWarpTeams;
   bool is_loaded = !launch.is_first;
+  int32_t input_rows = launch.choices.tokens;
   if (!launch.is_first) {
     __syncthreads();
-    const Share share = pass.share_of_down(blockIdx.x, roster.slot_count);
+    input_rows = roster.slot_count;
+    const Share share = pass.share_of_down(blockIdx.x, input_rows);
     if (first < pass.items_in(share)) step.load(pass, share, roster.slots, first + team);
     wait_for_predecessor();
   }
   // The first launch's last warp is still reading the ids.
-  stage_inputs<T, kIsFp8>(launch, shared, launch.is_first ? launch.choices.tokens : roster.slot_count,
-                          warps - launch.is_first);
+  stage_inputs<T, kIsFp8>(launch, shared, input_rows, warps - launch.is_first);
   commit_copies();
   if (kLaunchesEarly && !launch.is_first)
-    prefetch_items(pass, pass.share_of_down(blockIdx.x, roster.slot_count), roster.slots,
-                   launch.prefetch_begin, launch.prefetch_end);
+    prefetch_items(pass, pass.share_of_down(blockIdx.x, input_rows), roster.slots, launch.prefetch_begin,
+                   launch.prefetch_end);
   wait_for_copies<0>();
   __syncthreads();
 

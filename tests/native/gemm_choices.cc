@@ -163,10 +163,30 @@ void check_gate_preferences() {
   EXPECT(!prefers(8, 512, 7168));
 }
 
+// A routing's groups overflow a tile that just holds their mean, and a caller's equal groups do not.
+void check_room_for_groups() {
+  const int32_t offset = 0;
+  auto choice_for = [&](int32_t mean, bool is_routed) {
+    return best_choice({.x = {.element = Element::kBFloat16},
+                        .weight = {.element = Element::kBFloat16, .matrix_bytes = 1 << 30},
+                        .tokens = 128 * mean,
+                        .columns = 1536,
+                        .depth = 2048,
+                        .indptr = {&offset, 1},
+                        .groups = 128,
+                        .likely_tokens = is_routed ? 128 * mean : 0},
+                       {.arch = 90, .sm_count = 132});
+  };
+  EXPECT(choice_for(128, true).width > 128);
+  EXPECT(choice_for(256, false).width == 256);
+  EXPECT(choice_for(4, true).tile == TileClass::kNarrow128);
+}
+
 }  // namespace
 
 int main() {
   check_gate_preferences();
+  check_room_for_groups();
   int gated_rounds = 0;
   for (int round = 0; round < 6000; ++round) {
     const Gpu gpu{.arch = 90, .sm_count = round % 4 ? 132 : pick(1, 144)};
