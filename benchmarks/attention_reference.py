@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 
@@ -12,6 +12,9 @@ from benchmarks.harness import Tensor, relative_error
 
 # Odd, so that evenly spaced rows fall at different places in their tiles.
 CHECKED_ROWS_IN_REQUEST = 61
+
+# A variant's weights [heads, queries, keys], from the scores, the request, and the positions of the queries.
+Weigh: TypeAlias = Callable[[Tensor, int, Tensor], Tensor]
 
 
 def _real(stored: Tensor, scale: Any) -> Tensor:
@@ -31,7 +34,9 @@ def _slopes(heads: int, device: Any) -> Tensor:
     return torch.exp2(torch.where(h < n, -8 * (h + 1), -4 * (2 * (h - n) + 1)) / n)
 
 
-def _request_reference(inputs: Inputs, request: int, first_row: int, chosen: Tensor) -> Tensor:
+def _request_reference(
+    inputs: Inputs, request: int, first_row: int, chosen: Tensor, weigh: Weigh | None
+) -> Tensor:
     """The results of the `chosen` ones of a request's queries."""
     shape, options, (q, k, v) = inputs.shape, inputs.run_options, inputs.layers[0]
     kv_len, rows = shape.kv_lens[request], first_row + chosen
@@ -63,24 +68,24 @@ def _request_reference(inputs: Inputs, request: int, first_row: int, chosen: Ten
     lse = scores.masked_fill_(hidden, -torch.inf).logsumexp(-1, keepdim=True)
     if shape.sinks:
         lse = torch.logaddexp(lse, options["sinks"][:, None, None])
-    weights = (scores - lse).exp().unflatten(0, (shape.num_kv_heads, -1))
-    return torch.einsum("hgqk,khd->qhgd", weights, value).flatten(1, 2)
+    weights = weigh(scores, request, p) if weigh else (scores - lse).exp()
+    return torch.einsum("hgqk,khd->qhgd", weights.unflatten(0, (shape.num_kv_heads, -1)), value).flatten(1, 2)
 
 
-def reference(inputs: Inputs) -> tuple[Tensor, Tensor]:
+def reference(inputs: Inputs, weigh: Weigh | None = None) -> tuple[Tensor, Tensor]:
     """Rows from each request, its first and last among them, and their fp32 results in the first layer."""
     rows, results = [], []
     for request, (start, end) in enumerate(pairwise(inputs.qo_indptr.tolist())):
         count = min(end - start, CHECKED_ROWS_IN_REQUEST)
         chosen = torch.arange(count, device=inputs.kv_lens.device) * (end - start - 1) // max(count - 1, 1)
         rows.append(start + chosen)
-        results.append(_request_reference(inputs, request, start, chosen))
+        results.append(_request_reference(inputs, request, start, chosen, weigh))
     return torch.cat(rows), torch.cat(results)
 
 
-def checker(inputs: Inputs) -> Callable[[Tensor], float]:
+def checker(inputs: Inputs, weigh: Weigh | None = None) -> Callable[[Tensor], float]:
     """A function that gives the error of an output for the first layer."""
-    rows, expected = reference(inputs)
+    rows, expected = reference(inputs, weigh)
 
     def error_of(out: Tensor) -> float:
         out = out.reshape(inputs.layers[0].q.shape)

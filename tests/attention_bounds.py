@@ -71,6 +71,7 @@ def _option_errors(q, k, arithmetic, scale, options):
         errors += scale * _fp8_sum_errors(q, k)
     # A tanh from an exponential and a reciprocal is within 4 steps of 1.
     errors += 4 * FP32_STEP * options.get("soft_cap", 0)
+    errors += options.get("variant_error", 0.0)
     if options.get("alibi"):
         # The slope, its change of base, the product, the sum, and the log-sum-exp of a piece.
         errors += 6 * FP32_STEP * np.abs(alibi_bias(q, k, **options))

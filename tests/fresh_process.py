@@ -7,8 +7,11 @@ from pathlib import Path
 
 
 def python(*arguments, **environment):
-    """Return what the interpreter prints. It must exit with 0, and can import the tests' modules."""
-    path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+    """Return what the interpreter prints. It must exit with 0, and can import what the tests can."""
+    tests = Path(__file__).parent
+    path = os.pathsep.join(
+        filter(None, [str(tests), str(tests.parent / "examples"), os.environ.get("PYTHONPATH")])
+    )
     environment = os.environ | {"PYTHONPATH": path} | environment
     finished = subprocess.run([sys.executable, *arguments], env=environment, capture_output=True, text=True)
     assert finished.returncode == 0, finished.stdout + finished.stderr

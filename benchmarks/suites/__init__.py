@@ -16,6 +16,7 @@ from benchmarks.suites import (
     rows,
     sampling,
     speculation,
+    variants,
 )
 
 SUITES = {
@@ -23,6 +24,7 @@ SUITES = {
     "prefill": prefill.SUITE,
     "mixes": mixes.SUITE,
     "options": options.SUITE,
+    "variants": variants.SUITE,
     "portable": portable.SUITE,
     "mla": mla.SUITE,
     "rows": rows.SUITE,

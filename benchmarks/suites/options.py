@@ -1,4 +1,4 @@
-"""What each option of attention costs or saves. A plain case comes first, and then its variants."""
+"""What each option of attention costs or saves. A plain case comes first, and then its options."""
 
 from dataclasses import replace
 from typing import Any

@@ -1,7 +1,6 @@
 // Attention's exports: planning, running, the one-request form, and the handles that C keeps them in.
-#include "ffi/ops/attention_handles.h"
 #include "ffi/ops/attention_plan.h"
-#include "ffi/ops/attention_run.h"
+#include "ffi/ops/plan_run.h"
 
 namespace kernrt::ffi {
 namespace {
@@ -24,46 +23,6 @@ struct PlanUpdate {
     const AttentionSpec spec = identity.spec();
     plan.expect_bytes(spec.bytes());
     launch_planner(spec, inputs, plan.data(), call);
-  }
-};
-
-constexpr const char* kQueryDoc = "[tokens, num_qo_heads, head_dim]";
-constexpr const char* kLseDoc = "float32 [tokens, num_qo_heads]: the natural log-sum-exp of the scores";
-
-struct PlanRun {
-  static constexpr const char* kName = "plan_run";
-  RunInputs inputs;
-  Tensor scratch, plan;
-  PlanIdentity identity;
-
-  void declare(Declaration& op) const {
-    op.doc("One layer's attention over a planned batch.");
-    op.input("q", inputs.q, kQueryDoc);
-    op.input(
-        "k", inputs.k,
-        "[pages, page_size, num_kv_heads, head_dim], or with no page_table [keys, num_kv_heads, head_dim] in "
-        "request order; the layout HND puts the head axis before the one of tokens");
-    op.input("v", inputs.v, "like k, with a last axis of head_dim_v");
-    op.input("page_table", inputs.page_table,
-             "int32 or int64 [batch, max_pages], or [entries] with page_indptr")
-        .optional();
-    op.input("page_indptr", inputs.page_indptr, "int32 or int64 [batch + 1]").optional();
-    op.output("out", inputs.out, "like q, with the last axis of v, and 16-bit where q is FP8");
-    op.output("lse", inputs.lse, kLseDoc).optional();
-    op.scratch(scratch);
-    op.input("plan", plan, "uint8 [bytes]").not_in_c_struct();
-    identity.declare(op);
-    inputs.options.declare(op);
-  }
-
-  void run(Call& call) const {
-    const AttentionSpec spec = identity.spec();
-    require(!spec.is_latent(), "plan was made for MLA, which mla_run takes; expected one for attention");
-    plan.expect_bytes(spec.bytes());
-    attention::RunParams params = run_params(spec, inputs, call);
-    void* memory = call.take_scratch(scratch, scratch_bytes(spec));
-    if (call.checks_values()) check_planned_values(spec, params, plan, inputs, call);
-    launch_parts(spec, params, plan.data(), memory, call);
   }
 };
 

@@ -93,10 +93,11 @@ AttentionSpec parsed(std::string_view text) {
 }  // namespace
 
 Config AttentionSpec::config_of(const Shape& part, const Call& call) const {
-  if (!call.on_gpu() || call.is_dry_run())
-    return is_latent() ? mla::choose_for_cpu(part, overrides) : choose_for_cpu(part, overrides);
-  const Gpu& gpu = gpu_at(call.device().device_id);
-  return is_latent() ? mla::choose(part, gpu, overrides) : choose(part, gpu, overrides);
+  const Gpu* gpu = call.on_gpu() && !call.is_dry_run() ? &gpu_at(call.device().device_id) : nullptr;
+  if (is_latent()) return gpu ? mla::choose(part, *gpu, overrides) : mla::choose_for_cpu(part, overrides);
+  Config config = gpu ? choose(part, *gpu, overrides) : choose_for_cpu(part, overrides);
+  config.skips_keys = variant & kLimitsKeys;
+  return config;
 }
 
 Config AttentionSpec::largest_config_of(const Shape& part) const {
@@ -121,6 +122,7 @@ void AttentionConfig::declare(Declaration& record) const {
   record.option("_cluster", cluster, "").not_in_c_struct();
   record.option("_portable", portable, "").not_in_c_struct();
   record.option("_sm_bytes_per_ns", sm_bytes_per_ns, "").not_in_c_struct();
+  record.option("_variant", variant, "").not_in_c_struct();
 }
 
 void AttentionConfig::declare_options(Declaration& record) const {
@@ -152,7 +154,10 @@ AttentionSpec AttentionConfig::checked() const {
       window_left == -1 ? kNoWindow : static_cast<int32_t>(lesser<int64_t>(window_left, kNoWindow));
   shape.causal = causal;
   shape.rotates = rope_theta != 0;
-  shape.bends_scores = soft_cap != 0 || alibi;
+  spec.variant = bounded("_variant", variant, 0, 7);
+  // No variant has the kernel that multiplies in FP8.
+  shape.bends_scores =
+      soft_cap != 0 || alibi || (spec.variant & kBendsScores) || (spec.variant && is_fp8(shape.q_dtype));
   shape.invariant = batch_invariant;
   spec.overrides = {bounded("_ctas", ctas, 0, kMaxCtas),
                     bounded("_heads_per_cta", heads_per_cta, 0, 4),
@@ -243,6 +248,8 @@ AttentionSpec with_capacity(AttentionSpec spec, const PlanCapacity& capacity) {
   spec.sparsity = sparsity_of(capacity);
   shape.sparse = spec.sparsity.block_keys > 0;
   spec.sharing = sharing_of(shape, capacity);
+  require(!spec.variant || spec.sharing.levels == 0,
+          "shared prefixes are given, expected none with a variant: they run requests as one");
   return spec;
 }
 

@@ -7,12 +7,16 @@
 
 namespace kernrt::ffi {
 
+// What the library must know of a user's variant, whose kernels it does not hold.
+enum VariantTraits : int32_t { kHasVariant = 1, kBendsScores = 2, kLimitsKeys = 4 };
+
 // The bounds are filled in by with_capacity.
 struct AttentionSpec : attention::Layout {
   attention::Overrides overrides;
   bool head_major, alibi;
   double sm_scale, soft_cap;
   attention::Rope rope;
+  int32_t variant;  // VariantTraits
 
   bool is_latent() const { return mla::is_latent(shape); }
   attention::Config config_of(const attention::Shape& part, const Call& call) const;
@@ -28,6 +32,7 @@ struct AttentionConfig {
   bool causal = false, alibi = false, batch_invariant = false;
   double sm_scale = 0, soft_cap = 0, rope_theta = 0, rope_scale = 1;
   int64_t ctas = 0, heads_per_cta = 0, min_share = 0, cluster = 0, portable = 0, sm_bytes_per_ns = 0;
+  int64_t variant = 0;
 
   void declare(Declaration& record) const;
   // Those that no tensor's shape or dtype tells.

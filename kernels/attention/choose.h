@@ -40,6 +40,7 @@ struct Config {
   bool fp8_products;  // it multiplies in FP8, unless the run has a mask
   int32_t long_step, long_workers;
   bool splits_long;      // not where all requests are too short to repay a merge
+  bool skips_keys;       // by a variant's limits, so a long tile may cost far less than the planner thinks
   int32_t segment_keys;  // for batch invariance on a GPU, and else 0. See segments.h
   Overlap overlap;
 };
@@ -75,7 +76,7 @@ struct Overrides {
 
 // The short kernel's order of sums depends on the batch. It reads FP8 16 bytes at a time, straight into
 // registers, where it cannot be rotated.
-inline bool suits_short_kernel(const Shape& shape) {
+constexpr bool suits_short_kernel(const Shape& shape) {
   if (shape.invariant || shape.head_dim == kMaxHeadDim) return false;
   return !is_fp8(shape.kv_dtype) || (!shape.rotates && shape.has_whole_fp8_packs());
 }

@@ -10,6 +10,7 @@
 #include <numbers>
 #include <vector>
 
+#include "kernels/attention/variant.h"
 #include "kernels/common/cpu_rows.h"
 
 namespace kernrt::attention {
@@ -28,6 +29,8 @@ struct alignas(sizeof(Floats)) RowGroup {
   Floats peak, mass;  // the greatest score so far, and the sum of exp(score - peak)
   Floats factor, slope;
   simd::Ints token, position, key_begin, key_end, mask_origin;
+  Query queries[kLanes];
+  Heads heads[kLanes];
 };
 
 struct KeyBlock {
@@ -114,7 +117,24 @@ Floats score_of(const RunParams& params, const RowGroup& rows, Floats dots, int3
   for (int lane = 0; params.mask && lane < kLanes; ++lane) {
     if (sees[lane] && params.mask.hides(rows.token[lane], position - rows.mask_origin[lane])) sees[lane] = 0;
   }
-  return sees ? scores : -INFINITY;
+  for (int lane = 0; Variant::kChangesScores && lane < kLanes; ++lane) {
+    if (sees[lane])
+      scores[lane] = varied_score(params, scores[lane], rows.queries[lane], rows.heads[lane], position);
+  }
+  return sees ? scores : kHidden;
+}
+
+// Turns scores into weights, and returns the factor for the earlier sums.
+Floats weigh(Floats* scores, int count, RowGroup& rows) {
+  Floats peak = rows.peak;
+  for (int key = 0; key < count; ++key) peak = simd::max(peak, scores[key]);
+  const Floats base = peak == -INFINITY ? 0.f : peak;
+  const Floats decay = simd::exp(rows.peak - base);
+  Floats mass{};
+  for (int key = 0; key < count; ++key) mass += scores[key] = simd::exp(scores[key] - base);
+  rows.peak = peak;
+  rows.mass = rows.mass * decay + mass;
+  return decay;
 }
 
 void attend(const RunParams& params, const KeyBlock& block, int first, int count, RowGroup& rows) {
@@ -130,15 +150,7 @@ void attend(const RunParams& params, const KeyBlock& block, int first, int count
   for (int key = 0; key < count; ++key)
     scores[key] = score_of(params, rows, scores[key], first + key, block.positions[key]);
 
-  Floats peak = rows.peak;
-  for (int key = 0; key < count; ++key) peak = simd::max(peak, scores[key]);
-  const Floats base = peak == -INFINITY ? 0.f : peak;
-  const Floats decay = simd::exp(rows.peak - base);
-  Floats mass{};
-  for (int key = 0; key < count; ++key) mass += scores[key] = simd::exp(scores[key] - base);
-  rows.peak = peak;
-  rows.mass = rows.mass * decay + mass;
-
+  const Floats decay = Variant::kHasSoftmax ? weigh(scores, count, rows) : simd::splat(1.f);
   for (int d = 0; d < shape.head_dim_v; d += kUnroll) {
     Floats sums[kUnroll] = {};
     for (int key = 0; key < count; ++key) {
@@ -165,6 +177,8 @@ void finish_row(const RunParams& params, RunParams::QueryPlace place, float* val
     for (int d = 0; d < params.shape.head_dim_v; ++d) values[d] *= end.factor;
     lse = end.lse_log2 * kLn2;
   }
+  for (int d = 0; Variant::kChangesOutput && d < params.shape.head_dim_v; ++d)
+    values[d] = varied_output(params, values[d], place, d);
   store_row<T>(params, place, values, lse);
 }
 
@@ -172,7 +186,8 @@ void load_query(const RunParams& params, const Tails& tails, const WorkItem& ite
                 const Rotator& rotator, RowGroup& group) {
   const Shape& shape = params.shape;
   const auto place = params.query_of(item.request.q_begin, head, item.row_begin + row);
-  const TokenView view = params.view_of(item.request, place.token - item.request.q_begin);
+  const int32_t token = place.token - item.request.q_begin;
+  const TokenView view = limited_view(params, item.request, token);
   const int lane = row % kLanes;
   const int lead = shape.head_dim - tails.dim;
   float values[kMaxKeyDim];
@@ -190,6 +205,16 @@ void load_query(const RunParams& params, const Tails& tails, const WorkItem& ite
   group.key_begin[lane] = keys.begin;
   group.key_end[lane] = keys.end;
   group.mask_origin[lane] = view.kv_len - params.mask.width;
+  group.queries[lane] = query_at(item.request, token, view);
+  group.heads[lane] = {place.head, head};
+}
+
+bool sees_any(const RowGroup& rows, int first, int count) {
+  const simd::Ints sees = (rows.key_begin < first + count) & (rows.key_end > first);
+  for (int lane = 0; lane < kLanes; ++lane) {
+    if (sees[lane]) return true;
+  }
+  return false;
 }
 
 template <class T>
@@ -199,7 +224,11 @@ void run_item(const RunParams& params, const Tails& tails, const WorkItem& item,
             rows = tile_rows(item, params.group.value(), most_rows);
   const Rotator rotator(params);
   std::vector<RowGroup> groups(ceil_div(rows, kLanes));
-  for (RowGroup& group : groups) group.peak = simd::splat(-INFINITY);
+  // Without a softmax these stay, so that rows are not normalised and their pieces add up.
+  for (RowGroup& group : groups) {
+    group.peak = simd::splat(Variant::kHasSoftmax ? -INFINITY : 0.f);
+    group.mass = simd::splat(Variant::kHasSoftmax ? 0.f : 1.f);
+  }
   for (int row = 0; row < rows; ++row)
     load_query(params, tails, item, head, row, rotator, groups[row / kLanes]);
 
@@ -208,6 +237,8 @@ void run_item(const RunParams& params, const Tails& tails, const WorkItem& item,
   const auto block = std::make_unique_for_overwrite<KeyBlock>();
   for (int first = item.key_begin; first < item.key_end; first += kBlockKeys) {
     const int count = lesser(kBlockKeys, item.key_end - first);
+    auto needs_block = [&](const RowGroup& group) { return sees_any(group, first, count); };
+    if (Variant::kLimitsKeys && std::ranges::none_of(groups, needs_block)) continue;
     reader.load(first, count, *block);
     for (RowGroup& group : groups) attend(params, *block, first, count, group);
   }
@@ -240,7 +271,7 @@ void run_merge(const RunParams& params, const MergeJob& job, int slot_head, cons
       mass += weight;
       for (int d = 0; d < dim; ++d) values[d] += weight * partials.values[index(slot) * dim + d];
     }
-    for (int d = 0; d < dim && mass != 0; ++d) values[d] /= mass;
+    for (int d = 0; Variant::kHasSoftmax && d < dim && mass != 0; ++d) values[d] /= mass;
     finish_row<T>(params, params.query_of(job.q_begin, head, job.row_begin + row), values,
                   (peak + std::log2(mass)) * kLn2);
   }
@@ -289,9 +320,9 @@ void run(const RunParams& params, const Tails& tails) {
 }  // namespace
 
 void run_cpu(const RunParams& params, const Tails& tails) {
-  dispatch_float(params.shape.dtype, [&]<class T>() { run<T>(params, tails); });
+  dispatch_output</*kOnGpu=*/false>(params.shape.dtype, [&]<class T>() { run<T>(params, tails); });
 }
 
-void run_cpu(const RunParams& params) { run_cpu(params, Tails{}); }
+void run_cpu(const KernelParams& params) { run_cpu(params, Tails{}); }
 
 }  // namespace kernrt::attention

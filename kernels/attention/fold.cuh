@@ -53,7 +53,7 @@ __device__ __forceinline__ ColumnState fold_stored(const SegmentStates& states, 
 
 template <class Head>
 __device__ __forceinline__ bool is_segment(const RunParams& params, const WorkItem& item) {
-  return Head::kGeneral && params.shape.invariant && uniform(item.slot) != kNone;
+  return Head::kGeneral && kMayBeInvariant && params.shape.invariant && uniform(item.slot) != kNone;
 }
 
 // One warp ends 16 rows of an item that is_segment. `total` is as total_of_own_row gives it.
@@ -103,7 +103,8 @@ __device__ __forceinline__ void end_segment(const RunParams& params, const WorkI
       const float2 pair{fold(earlier[at % kLoadsInFlight].x, sums.values[group][2 * half]),
                         fold(earlier[at % kLoadsInFlight].y, sums.values[group][2 * half + 1])};
       if (!closes && row_of(half) < rows) pairs_of(half)[4 * group] = pair;
-      if (8 * group < columns) output[4 * group] = pack_pair<T>(pair.x * factor, pair.y * factor);
+      if (8 * group < columns)
+        output[4 * group] = targets.output_pair<T>(half, group, {pair.x * factor, pair.y * factor});
     }
   }
 }

@@ -81,7 +81,7 @@ class ConsumerBase {
 
 template <class Storage, template <class> class Consumer>
 __global__ void __launch_bounds__(kHopperThreads, 1)
-    long_queries_sm90(const __grid_constant__ RunParams params, const __grid_constant__ TensorMaps maps) {
+    long_queries_sm90(const __grid_constant__ KernelParams params, const __grid_constant__ TensorMaps maps) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
   using Head = Storage::Head;
   constexpr int kLoaderWarps = Storage::kLoaderWarps;
@@ -129,7 +129,7 @@ __global__ void __launch_bounds__(kHopperThreads, 1)
 }
 
 template <class Storage, template <class> class Consumer>
-void launch_hopper_kernel(const RunParams& params, const Stream& stream) {
+void launch_hopper_kernel(const KernelParams& params, const Stream& stream) {
   static_assert(sizeof(Storage) <= 227 * 1024);
   launch<long_queries_sm90<Storage, Consumer>>(
       {.grid = params.config.long_workers, .block = kHopperThreads, .shared_bytes = sizeof(Storage)}, stream,

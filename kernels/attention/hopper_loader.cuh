@@ -7,6 +7,7 @@
 #pragma once
 
 #include "kernels/attention/hopper_storage.cuh"
+#include "kernels/attention/variant.cuh"
 
 namespace kernrt::attention {
 
@@ -25,11 +26,12 @@ class HopperLoader {
     for (item_turn_ = 0; index != kNone; ++item_turn_) {
       WorkItem item = params_.schedule.long_items[index];
       finder_ = Finder(params_, item);
-      if (kChangesBlocks && params_.shape.invariant) {
+      if (kChangesBlocks && kMayBeInvariant && params_.shape.invariant) {
         keeps_queries_ = segments_done > 0;
         narrow_to_segment(item, index, segments_done, params_.group.value(), params_.config.segment_keys);
         segments_done = uniform(item.next == index ? segments_done + 1 : 0);
       }
+      narrow_to_seen_keys(params_, item, kLongRows, kKeys);
       index = uniform(item.next);
       head_ = uniform(item.head);
       key_ = uniform(item.key_begin);
@@ -127,7 +129,7 @@ class HopperLoader {
       wait_for_copies<0>();
       if (widens())
         Rows::template widen<T, kWarpRows>(shared_address(tile()), warp_ * kWarpRows, params_.shape.kv_dtype);
-      if (kChangesBlocks && kIsKeys && params_.shape.rotates)
+      if (kChangesBlocks && kIsKeys && kMayRotate && params_.shape.rotates)
         rotate_keys<Head, kWarpRows>(params_, kept_item(warp_), shared_address(tile()), warp_ * kWarpRows,
                                      key_ + warp_ * kWarpRows);
       hopper::fence_for_wgmma();
@@ -135,7 +137,7 @@ class HopperLoader {
     } while (key_ < key_end_ && maps_.box_rows == 0);
   }
 
-  __device__ bool widens() const { return kChangesBlocks && is_fp8(params_.shape.kv_dtype); }
+  __device__ bool widens() const { return kChangesBlocks && kMayWiden && is_fp8(params_.shape.kv_dtype); }
 
   template <int kRows>
   __device__ void gather_rows(int first_row, const void* source) const {

@@ -96,6 +96,8 @@ class LongList {
 
   // No early exit, so that the loads do not wait for each other.
   KERNRT_HD int32_t waves_that_fit(int32_t worker) const {
+    // Where costs are unknown, many tasks even out best if each worker gets some from everywhere.
+    if (params_.config.skips_keys && tasks_ >= 4 * workers_) return ceil_div(tasks_, workers_);
     int64_t load = 0;
     int32_t fitting = 0;
     for (int32_t wave = 0; wave < ceil_div(tasks_, workers_); ++wave) {

@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_long<Variant::kPlain>(const RunParams&, const Stream&);
+template void launch_long<Flavour::kPlain>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

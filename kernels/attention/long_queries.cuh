@@ -10,6 +10,7 @@
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
 #include "kernels/attention/tiles.cuh"
+#include "kernels/attention/variant.cuh"
 
 namespace kernrt::attention {
 
@@ -49,7 +50,7 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
     key += first_key + lane_id_afresh() % S::kWarpKeys;
     return storage.finder.look_up(params, key, key >= item.request.first_key && key < item.key_end);
   };
-  const bool widens = Head::kGeneral && is_fp8(params.shape.kv_dtype);
+  const bool widens = Head::kGeneral && kMayWiden && is_fp8(params.shape.kv_dtype);
   using ValueTile = Head::ValueTile;
   const uint32_t tiles = shared_address(storage.tiles);
   KeyLookup lookup = look_up(item.key_begin);
@@ -90,7 +91,7 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
       KeyTile::template widen<T, S::kWarpKeys>(k_tile, first_key, params.shape.kv_dtype);
       ValueTile::template widen<T, S::kWarpKeys>(k_tile + S::kKBytes, first_key, params.shape.kv_dtype);
     }
-    if (Head::kGeneral && params.shape.rotates)
+    if (Head::kGeneral && kMayRotate && params.shape.rotates)
       rotate_keys<Head, S::kWarpKeys>(params, item, k_tile, first_key, key + first_key);
     __syncthreads();
     // Two warps of a CTA that share a scheduler do this at different times, so that one's products go on.
@@ -116,6 +117,7 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
     for (int tile = 0; tile < S::kTiles; ++tile) {
       if (Head::kGeneral && params.adjusts_scores)
         adjust_scores(params, item, first_row + 16 * tile, key, scores[tile]);
+      vary_scores(params, item, first_row + 16 * tile, key, scores[tile]);
       mask_scores<Head::kGeneral>(params, item, first_row + 16 * tile, storage.unmasked[warp], key,
                                   scores[tile]);
       const bool moved = rows[tile].move_peaks(scores[tile], params.scale_log2, offsets[tile]);
@@ -148,7 +150,7 @@ __device__ __forceinline__ void attend(const RunParams& params, Storage<Head>& s
 
 template <class Head>
 __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, Head::kDim <= 128 ? 2 : 1)
-    long_queries(const __grid_constant__ RunParams params) {
+    long_queries(const __grid_constant__ KernelParams params) {
   extern __shared__ __align__(128) char shared[];
   auto& storage = *reinterpret_cast<Storage<Head>*>(shared);
   const int warp = warp_id();
@@ -164,12 +166,19 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, Head::kDim <
     if (threadIdx.x == 0) {
       WorkItem item = params.schedule.long_items[index];
       storage.finder = KeyFinder<Head::kGeneral>(params, item);
-      if (Head::kGeneral && params.shape.invariant) {
+      if (Head::kGeneral && kMayBeInvariant && params.shape.invariant) {
         narrow_to_segment(item, index, storage.segments_done, params.group.value(),
                           params.config.segment_keys);
         storage.segments_done = item.next == index ? storage.segments_done + 1 : 0;
       }
       storage.item = item;
+    }
+    if (Variant::kLimitsKeys && warp == 0) {
+      __syncwarp();
+      WorkItem item = storage.item;
+      narrow_to_seen_keys(params, item, kLongRows, Storage<Head>::kKeys);
+      __syncwarp();
+      if (threadIdx.x == 0) storage.item = item;
     }
     __syncthreads();
     attend(params, storage, warp);
@@ -178,9 +187,9 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, Head::kDim <
 
 }  // namespace
 
-template <Variant kVariant>
-void launch_long(const RunParams& params, const Stream& stream) {
-  dispatch_head<kVariant, pass_columns(false)>(params.shape, [&]<class Head>() {
+template <Flavour kFlavour>
+void launch_long(const KernelParams& params, const Stream& stream) {
+  dispatch_head<kFlavour, pass_columns(false)>(params.shape, [&]<class Head>() {
     static_assert(sizeof(Storage<Head>) <= 99 * 1024);
     launch<long_queries<Head>>({.grid = params.config.long_workers,
                                 .block = Storage<Head>::kWarps * kWarpSize,

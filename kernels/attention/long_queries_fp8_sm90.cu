@@ -327,7 +327,7 @@ class Fp8Consumer : ConsumerBase<Storage> {
 }  // namespace
 
 void launch_long_fp8_sm90(const RunParams& params, const Stream& stream) {
-  dispatch_head<Variant::kFp8>(params.shape, [&]<class Head>() {
+  dispatch_head<Flavour::kFp8>(params.shape, [&]<class Head>() {
     if constexpr (Head::kDim <= kMaxFp8Dim)
       launch_hopper_kernel<HopperStorage<Head>, Fp8Consumer>(params, stream);
   });

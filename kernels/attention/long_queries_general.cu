@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_long<Variant::kGeneral>(const RunParams&, const Stream&);
+template void launch_long<Flavour::kGeneral>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

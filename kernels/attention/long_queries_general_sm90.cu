@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_long_sm90<Variant::kGeneral>(const RunParams&, const Stream&);
+template void launch_long_sm90<Flavour::kGeneral>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

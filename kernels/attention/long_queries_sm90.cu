@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_long_sm90<Variant::kPlain>(const RunParams&, const Stream&);
+template void launch_long_sm90<Flavour::kPlain>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

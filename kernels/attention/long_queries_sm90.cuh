@@ -193,6 +193,7 @@ class Consumer : ConsumerBase<Storage> {
     if constexpr (!kSkipsMaximum) release_keys();
     if constexpr (Head::kGeneral) {
       if (params_.adjusts_scores) adjust_scores(params_, item(item_turn_), 16 * warp_, first_key, scores_);
+      vary_scores(params_, item(item_turn_), 16 * warp_, first_key, scores_);
     }
     if constexpr (kSkipsMaximum) {
       mask_and_find_peaks<kStep>(first_key);
@@ -270,9 +271,9 @@ class Consumer : ConsumerBase<Storage> {
 
 }  // namespace
 
-template <Variant kVariant>
-void launch_long_sm90(const RunParams& params, const Stream& stream) {
-  dispatch_head<kVariant, pass_columns(true)>(params.shape, [&]<class Head>() {
+template <Flavour kFlavour>
+void launch_long_sm90(const KernelParams& params, const Stream& stream) {
+  dispatch_head<kFlavour, pass_columns(true)>(params.shape, [&]<class Head>() {
     launch_hopper_kernel<HopperStorage<Head>, Consumer>(params, stream);
   });
 }

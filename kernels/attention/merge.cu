@@ -33,7 +33,7 @@ KERNRT_HD int short_ctas(const RunParams& params) {
 }
 
 template <class T, bool kFolds>
-__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunParams params) {
+__global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ KernelParams params) {
   const Schedule& schedule = params.schedule;
   const int dim = params.scratch.long_partials.width,
             head_blocks = params.shape.kv_heads / params.config.heads_per_cta;
@@ -93,10 +93,10 @@ __global__ void __launch_bounds__(kThreads) merge(const __grid_constant__ RunPar
 
 }  // namespace
 
-void launch_merge(const RunParams& params, const Stream& stream) {
+void launch_merge(const KernelParams& params, const Stream& stream) {
   const int long_jobs = merges_long(params.shape, params.config) ? params.config.long_workers : 0;
   const dim3 grid = short_ctas(params) + long_jobs * kCtasPerLongJob;
-  dispatch_16bit(params.shape.dtype, [&]<class T>() {
+  dispatch_output(params.shape.dtype, [&]<class T>() {
     if (params.shape.invariant) return launch<merge<T, true>>({grid, kThreads}, stream, params);
     launch<merge<T, false>>({grid, kThreads}, stream, params);
   });

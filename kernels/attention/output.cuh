@@ -39,7 +39,11 @@ __device__ __forceinline__ void finish_columns(const RunParams& params, RunParam
                                                int column, const ColumnState& state) {
   RowEnd end = row_end(state.peak, state.mass);
   if (params.adjusts_rows) adjust_row(params, place.head, end);
-  store_columns<T>(params, place, column, scaled(state.sums, end.factor), end.lse_log2);
+  const float4 values = scaled(state.sums, end.factor);
+  auto varied = [&](float value, int at) { return varied_output(params, value, place, column + at); };
+  store_columns<T>(params, place, column,
+                   {varied(values.x, 0), varied(values.y, 1), varied(values.z, 2), varied(values.w, 3)},
+                   end.lse_log2);
 }
 
 // Stores the log-sum-exp of a row of a long item, and returns the factor for its sums, which need not be
@@ -72,6 +76,14 @@ class RowTargets {
   template <class T>
   __device__ T* output(int half) const {
     return params_.out.at<T>(place(half).token, place(half).head);
+  }
+
+  // This lane's two columns in a group of 8, as the output holds them.
+  template <class T>
+  __device__ uint32_t output_pair(int half, int group, float2 values) const {
+    const int column = 8 * group + lane_column();
+    return pack_pair<T>(varied_output(params_, values.x, place(half), column),
+                        varied_output(params_, values.y, place(half), column + 1));
   }
 
   __device__ float* partial(int half, int width) const {
@@ -137,7 +149,7 @@ __device__ __forceinline__ void write_long_rows(const RunParams& params, const W
       for (int group = 0; group < Head::kDimV / 8; group += 4) {
         uint32_t words[4];
 #pragma unroll
-        for (int i = 0; i < 4; ++i) words[i] = pack_pair<T>(pair(half, group + i).x, pair(half, group + i).y);
+        for (int i = 0; i < 4; ++i) words[i] = targets.output_pair<T>(half, group + i, pair(half, group + i));
         transpose_in_quad(words);  // so that each lane stores 16 bytes
         store_if(group < groups, target + group, {words[0], words[1], words[2], words[3]});
       }

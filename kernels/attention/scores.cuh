@@ -10,7 +10,7 @@ namespace kernrt::attention {
 
 template <bool kGeneral>
 __device__ __forceinline__ TokenView view_of_row(const RunParams& params, const WorkItem& item, int row) {
-  return params.view_of<kGeneral>(item.request, params.group.quotient(item.row_begin + row));
+  return limited_view<kGeneral>(params, item.request, params.group.quotient(item.row_begin + row));
 }
 
 // The keys that need no mask in one row.
@@ -100,7 +100,7 @@ __device__ __forceinline__ void hide_scores(Fragment<kKeys>& scores, HiddenFrom 
       const uint32_t hidden = hidden_from(half, first);
 #pragma unroll
       for (int at = first; at < lesser(first + 32, kKeys / 4); ++at) {
-        if (hidden & 1u << (at - first)) scores.values[at / 2][2 * half + at % 2] = -INFINITY;
+        if (hidden & 1u << (at - first)) scores.values[at / 2][2 * half + at % 2] = kHidden;
       }
     }
   }
@@ -126,7 +126,7 @@ __device__ __forceinline__ void mask_scores(const RunParams& params, const WorkI
     }
     // keys_of(half).end, in the fewest steps: every causal tile waits for this.
     auto end_of = [&](int half) {
-      if (kGeneral && params.views != nullptr) return keys_of(half).end;
+      if (Variant::kLimitsKeys || (kGeneral && params.views != nullptr)) return keys_of(half).end;
       const int later_tokens =
           item.request.q_len - 1 - params.group.quotient(item.row_begin + row + 8 * half);
       return lesser(item.key_end, item.request.kv_len - later_tokens * params.shape.causal);
@@ -141,31 +141,39 @@ __device__ __forceinline__ void mask_scores(const RunParams& params, const WorkI
   }
 }
 
-// It takes a run of neighbouring keys at a time, which is all of them unless the pattern is sparse.
+// Calls `body(origin, run)` for each run of neighbouring keys, which is all of them unless the pattern is
+// sparse. `run` has a bit for each of this lane's scores in a row. `origin` is the position that the first of
+// those would have in this run.
+template <int kKeys, class Body>
+__device__ __forceinline__ void for_runs_of_keys(const RunParams& params, const WorkItem& item, int first_key,
+                                                 Body body) {
+  static_assert(kKeys / 4 <= 32);
+#pragma unroll 1
+  for (int begin = 0, end; begin < kKeys; begin = end) {
+    const int key = first_key + begin;
+    end = params.shape.sparse ? begin + params.block_keys.value() - params.block_keys.remainder(key) : kKeys;
+    const uint32_t run = bits_from(scores_before(begin)) & ~bits_from(scores_before(end));
+    body(position_in(params, item, key) - begin + lane_column(), run);
+  }
+}
+
 template <int kKeys>
 __device__ __forceinline__ void add_alibi(const RunParams& params, const WorkItem& item, int first_row,
                                           int first_key, Fragment<kKeys>& scores) {
-  static_assert(kKeys / 4 <= 32);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + lane_id_afresh() / 4 + 8 * half;
     const float slope = params.scoring.slope(params.query_of(0, item.head, item.row_begin + row).head);
     const int position = view_of_row<true>(params, item, row).position;
-#pragma unroll 1
-    for (int begin = 0, end; begin < kKeys; begin = end) {
-      const int key = first_key + begin;
-      end =
-          params.shape.sparse ? begin + params.block_keys.value() - params.block_keys.remainder(key) : kKeys;
-      const uint32_t run = bits_from(scores_before(begin)) & ~bits_from(scores_before(end));
+    for_runs_of_keys<kKeys>(params, item, first_key, [&](int origin, uint32_t run) {
       // In integers first, since fp32 does not hold every position.
-      const auto distance =
-          static_cast<float>(position_in(params, item, key) - position - begin + lane_column());
+      const auto distance = static_cast<float>(origin - position);
 #pragma unroll
       for (int at = 0; at < kKeys / 4; ++at) {
         float& score = scores.values[at / 2][2 * half + at % 2];
         if (run & 1u << at) score = fmaf(slope, distance + (at / 2 * 8 + at % 2), score);
       }
-    }
+    });
   }
 }
 
@@ -173,8 +181,9 @@ __device__ __forceinline__ void add_alibi(const RunParams& params, const WorkIte
 template <int kKeys>
 __device__ __forceinline__ void adjust_scores(const RunParams& params, const WorkItem& item, int first_row,
                                               int first_key, Fragment<kKeys>& scores) {
+  if constexpr (kVariantScales) return;
   const Scoring& scoring = params.scoring;
-  const float cap = scoring.soft_cap;
+  const float cap = kMayBend ? scoring.soft_cap : 0.f;
   // A tanh from an exponential is within 2^-22, which beyond this cap is worse than the unit's own 11 bits.
   constexpr float kMaxExponentialCap = 1024;
   const float common =
@@ -195,7 +204,7 @@ __device__ __forceinline__ void adjust_scores(const RunParams& params, const Wor
     for (int at = 0; at < kKeys / 2; ++at)
       scores[at] = fmaf(approximate_reciprocal(approximate_exp2(scores[at]) + 1.f), -2 * cap, cap);
   }
-  if (scoring.alibi) add_alibi(params, item, first_row, first_key, scores);
+  if (kMayBend && scoring.alibi) add_alibi(params, item, first_row, first_key, scores);
 }
 
 }  // namespace kernrt::attention

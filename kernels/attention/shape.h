@@ -21,21 +21,21 @@ struct Shape {
   int32_t window_left = kNoWindow;
   DType q_dtype = dtype, kv_dtype = dtype;
   bool rotates = false;
-  bool bends_scores = false;  // by a soft cap or ALiBi
+  bool bends_scores = false;  // by a soft cap, ALiBi or a variant
   bool sparse = false;
   bool invariant = false;
 
   KERNRT_HD int32_t group() const { return qo_heads / kv_heads; }
   // Of K and V together, for one key and head, on a GPU.
   KERNRT_HD int32_t key_bytes() const { return (is_fp8(kv_dtype) ? 1 : 2) * (head_dim + head_dim_v); }
-  bool has_whole_fp8_packs() const { return (head_dim | head_dim_v) % 16 == 0; }
+  constexpr bool has_whole_fp8_packs() const { return (head_dim | head_dim_v) % 16 == 0; }
   KERNRT_HD int32_t max_request_rows() const { return max_qo_len * group(); }
   KERNRT_HD int32_t max_keys_read() const {
     return max_kv_len - window_left > max_qo_len ? window_left + max_qo_len : max_kv_len;
   }
 
   // The head size that the GPU's kernels pad to.
-  KERNRT_HD int32_t tile_dim() const {
+  KERNRT_HD constexpr int32_t tile_dim() const {
     const int32_t widest = greater(head_dim, head_dim_v);
     if (widest <= 128) return widest <= 64 ? 64 : 128;
     if (head_dim <= 192 && head_dim_v <= 128) return 192;
@@ -43,7 +43,7 @@ struct Shape {
   }
 
   // Whether the GPU's 16-bit kernels read a copy of q: widened, rotated, or safe from `out=q` between passes.
-  bool stages_queries() const { return is_fp8(q_dtype) || rotates || head_dim == kMaxHeadDim; }
+  constexpr bool stages_queries() const { return is_fp8(q_dtype) || rotates || head_dim == kMaxHeadDim; }
 };
 
 KERNRT_HD constexpr int32_t tile_dim_v(int32_t tile_dim) { return tile_dim == 192 ? 128 : tile_dim; }

@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_short<Variant::kPlain>(const RunParams&, const Stream&);
+template void launch_short<Flavour::kPlain>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

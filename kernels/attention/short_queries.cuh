@@ -13,6 +13,7 @@
 #include "kernels/attention/fp8_tiles.cuh"
 #include "kernels/attention/kernels.cuh"
 #include "kernels/attention/output.cuh"
+#include "kernels/attention/variant.cuh"
 #include "kernels/common/cluster.cuh"
 
 namespace kernrt::attention {
@@ -101,14 +102,15 @@ class Loader {
     key_ += params_.config.short_step;
     look_up();     // before the copies, since loads return in order
     __syncwarp();  // which holds the assembler to that
-    if (has_keys) {
-      const CachePolicy policy = CachePolicy::streaming();
+    auto gather = [&](auto... policy) {
       Head::KeyTile::template gather<kKeys>(stage_address, 0, key_row(params_, place, role_.head),
-                                            params_.k.row_bytes, policy);
+                                            params_.k.row_bytes, policy...);
       Head::ValueTile::template gather<kKeys>(stage_address + Storage<Head>::kKeyBytes, 0,
                                               value_row(params_, place, role_.head), params_.v.row_bytes,
-                                              policy);
-    }
+                                              policy...);
+    };
+    // ptxas can misassemble a copy with a policy, and nothing inspects the code of a user's variant.
+    if (has_keys) Variant::kIsUsers ? gather() : gather(CachePolicy::streaming());
     commit_copies();
 
     const bool last = key_ >= key_end_;
@@ -124,6 +126,7 @@ class Loader {
  private:
   __device__ void enter(WorkItem item) {
     finder_ = KeyFinder<Head::kGeneral>(params_, item);
+    narrow_to_seen_keys(params_, item, params_.config.short_rows, params_.config.short_step);
     key_ = item.key_begin;
     key_end_ = item.key_end;
     next_ = item.next;
@@ -239,6 +242,7 @@ __device__ __forceinline__ void attend(const RunParams& params, const WorkItem& 
 #pragma unroll
   for (int tile = 0; tile < kTiles; ++tile) {
     if (Head::kGeneral && params.adjusts_scores) adjust_scores(params, item, 16 * tile, key, scores[tile]);
+    vary_scores(params, item, 16 * tile, key, scores[tile]);
     mask_scores<Head::kGeneral>(params, item, 16 * tile, unmasked, key, scores[tile]);
     if (rows[tile].weigh(scores[tile], params.scale_log2)) rows[tile].rescale();
     pack_weights<typename Head::Element>(weights[tile], scores[tile]);
@@ -279,7 +283,7 @@ __device__ __forceinline__ void follow_items(const RunParams& params, Storage<He
     for (int key = item.key_begin + role.first_key;; key += params.config.short_step) {
       wait_for_copies<kStages - 1>();
       __syncwarp();
-      if (Head::kGeneral && !Head::kFp8 && params.shape.rotates && key < item.key_end)
+      if (Head::kGeneral && !Head::kFp8 && kMayRotate && params.shape.rotates && key < item.key_end)
         rotate_keys<Head, kKeys>(params, item, address_of(stage), 0, key);
 #pragma unroll 1
       for (int first = 0; first < kKeys && key + first < item.key_end; first += kKeysAtOnce) {
@@ -308,7 +312,7 @@ __device__ __forceinline__ void follow_items(const RunParams& params, Storage<He
 
 template <class Head, int kTiles>
 __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
-    short_queries(const __grid_constant__ RunParams params) {
+    short_queries(const __grid_constant__ KernelParams params) {
   extern __shared__ __align__(128) char shared[];
   auto& storage = *reinterpret_cast<Storage<Head>*>(shared);
   const WarpRole role(params.config, Storage<Head>::kKeys);
@@ -318,7 +322,8 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
   if (params.config.overlap) {
     let_successor_start();
   } else {
-    if constexpr (kLaunchesEarly) guess = prefetch_first_keys<Head>(params, role);
+    // A variant's limits may come from arrays that the predecessor writes.
+    if constexpr (kLaunchesEarly && !Variant::kLimitsKeys) guess = prefetch_first_keys<Head>(params, role);
     if constexpr (kTiles > 1) guess = idle_item();  // it would cost registers
     wait_for_predecessor();
   }
@@ -338,9 +343,9 @@ __global__ void __launch_bounds__(Storage<Head>::kWarps* kWarpSize, 2)
 
 }  // namespace
 
-template <Variant kVariant>
-void launch_short(const RunParams& params, const Stream& stream) {
-  dispatch_head<kVariant>(params.shape, [&]<class Head>() {
+template <Flavour kFlavour>
+void launch_short(const KernelParams& params, const Stream& stream) {
+  dispatch_head<kFlavour>(params.shape, [&]<class Head>() {
     static_assert(sizeof(Storage<Head>) <= kShortSharedBytes);
     const LaunchShape shape{
         .grid = dim3(params.shape.kv_heads / params.config.heads_per_cta, params.config.short_workers),

@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_short<Variant::kFp8>(const RunParams&, const Stream&);
+template void launch_short<Flavour::kFp8>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

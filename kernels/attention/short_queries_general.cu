@@ -2,6 +2,6 @@
 
 namespace kernrt::attention {
 
-template void launch_short<Variant::kGeneral>(const RunParams&, const Stream&);
+template void launch_short<Flavour::kGeneral>(const KernelParams&, const Stream&);
 
 }  // namespace kernrt::attention

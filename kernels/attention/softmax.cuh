@@ -1,7 +1,7 @@
 // The online softmax, on 16 rows in the tensor cores' layout. Every mainloop shares these.
 #pragma once
 
-#include "kernels/attention/params.h"
+#include "kernels/attention/variant.h"
 #include "kernels/common/approximate.cuh"
 #include "kernels/common/convert.cuh"
 #include "kernels/common/launch.cuh"
@@ -48,8 +48,13 @@ __device__ __forceinline__ void find_highest(Fragment<kKeys>& scores, float (&hi
 // What to subtract from scores before exp2. A row that has seen no key must not compute -inf minus -inf.
 __device__ __forceinline__ float exponent_base(float peak) { return peak == -INFINITY ? 0.f : peak; }
 
+// Without a softmax the scores are the weights. Every peak is then 0, so that states add up, and a mass only
+// carries NaN.
+inline constexpr float kFirstPeak = Variant::kHasSoftmax ? -INFINITY : 0.f;
+
 // NaN stays NaN, and a row that saw no key gives zeros.
 __device__ __forceinline__ RowEnd row_end(float peak, float mass) {
+  if constexpr (!Variant::kHasSoftmax) return {isnan(mass) ? mass : 1.f, 0.f};
   return {mass == 0.f ? 0.f : approximate_reciprocal(mass), peak + approximate_log2(mass)};
 }
 
@@ -76,8 +81,8 @@ struct OnlineSoftmax {
   static constexpr float kMaxFusedPeak = 1 << 16;
 
   Fragment<kDim> sums{};
-  float peak[2] = {-INFINITY, -INFINITY};  // a score, before scaling
-  float mass[2] = {};                      // this lane's part
+  float peak[2] = {kFirstPeak, kFirstPeak};  // a score, before scaling
+  float mass[2] = {};                        // this lane's part
   float decay[2];
 
   // Turns scores into weights. If it returns true, as it does for a whole warp or not at all, rescale() is
@@ -93,6 +98,7 @@ struct OnlineSoftmax {
   // The two halves of weigh. The second has no branch, so it can share its time with a product.
   template <int kKeys>
   __device__ __forceinline__ bool move_peaks(Fragment<kKeys>& scores, float scale_log2, float (&offset)[2]) {
+    if (!Variant::kHasSoftmax) return false;
     float highest[2];
     find_highest(scores, highest);
     auto outruns = [&](float score, int half) { return (score - peak[half]) * scale_log2 > kMaxLag; };
@@ -125,6 +131,7 @@ struct OnlineSoftmax {
   template <int kKeys>
   __device__ __forceinline__ void exponentiate(Fragment<kKeys>& scores, float scale_log2,
                                                const float (&offset)[2]) {
+    if (!Variant::kHasSoftmax) return;
 #pragma unroll
     for (int at = 0; at < kKeys / 2; ++at) {
       scores[at] = approximate_exp2(fmaf(scores[at], scale_log2, -offset[half_of(at)]));
@@ -170,7 +177,7 @@ struct OnlineSoftmax {
 
   // Begins other rows. The sums are left for the caller to read and clear.
   __device__ __forceinline__ void restart() {
-    peak[0] = peak[1] = -INFINITY;
+    peak[0] = peak[1] = kFirstPeak;
     mass[0] = mass[1] = 0.f;
   }
 
@@ -207,7 +214,8 @@ __device__ __forceinline__ void pack_weights(uint32_t (&packed)[kKeys / 16][4],
 #pragma unroll
   for (int at = 0; at < kKeys / 4; ++at) {
     const float* pair = &weights.values[at / 2][at % 2 * 2];
-    packed[at / 4][at % 4] = pack_pair_in_range<T>(pair[0], pair[1]);
+    packed[at / 4][at % 4] =
+        Variant::kHasSoftmax ? pack_pair_in_range<T>(pair[0], pair[1]) : pack_pair<T>(pair[0], pair[1]);
   }
 }
 

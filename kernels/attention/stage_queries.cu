@@ -22,7 +22,7 @@ __device__ uint32_t load_pair(const RunParams& params, int token, int head, int 
 
 template <class T>
 __global__ void __launch_bounds__(kMostThreads)
-    stage_queries(const __grid_constant__ RunParams params, int32_t most_rows) {
+    stage_queries(const __grid_constant__ KernelParams params, int32_t most_rows) {
   const Shape& shape = params.shape;
   const int channel = 2 * threadIdx.x, half = shape.head_dim / 2;
   const Rotation rotation(params.rope, shape.rotates ? channel : 0);
@@ -62,13 +62,13 @@ __global__ void __launch_bounds__(kMostThreads)
 
 }  // namespace
 
-void launch_query_staging(const RunParams& params, int32_t most_rows, const Stream& stream) {
+void launch_query_staging(const KernelParams& params, int32_t most_rows, const Stream& stream) {
   const int lanes = params.shape.head_dim / 4;
   const LaunchShape shape{
       .grid = lesser(params.tokens, kCtasPerSm * stream.gpu.sm_count),
       .block = dim3(lanes, lesser(kMostThreads / lanes, ceil_div(params.shape.qo_heads, kHeadsInFlight)))};
-  dispatch_16bit(params.shape.dtype,
-                 [&]<class T>() { launch<stage_queries<T>>(shape, stream, params, most_rows); });
+  dispatch_output(params.shape.dtype,
+                  [&]<class T>() { launch<stage_queries<T>>(shape, stream, params, most_rows); });
 }
 
 }  // namespace kernrt::attention

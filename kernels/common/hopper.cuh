@@ -10,8 +10,12 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cute/arch/mma_sm90_desc.hpp>
 #include <cute/arch/mma_sm90_gmma.hpp>
-#include <cute/arch/mma_sm90_gmma_ext.hpp>
 #include <utility>
+
+// The less usual widths are a quarter of the time that a user's variant takes to compile.
+#ifndef KERNRT_USUAL_WIDTHS_ONLY
+#include <cute/arch/mma_sm90_gmma_ext.hpp>
+#endif
 
 #include "kernels/common/dtype.h"
 #include "kernels/common/launch.cuh"
@@ -237,19 +241,19 @@ struct Atoms;
   KERNRT_WGMMA_ATOMS(Half, F16F16, columns) KERNRT_WGMMA_ATOMS(BFloat16, BF16BF16, columns)
 KERNRT_WGMMA_WIDTH(32)
 KERNRT_WGMMA_WIDTH(64)
-KERNRT_WGMMA_WIDTH(80)
 KERNRT_WGMMA_WIDTH(96)
 KERNRT_WGMMA_WIDTH(128)
 KERNRT_WGMMA_WIDTH(192)
 KERNRT_WGMMA_WIDTH(256)
-#undef KERNRT_WGMMA_WIDTH
-#undef KERNRT_WGMMA_ATOMS
 
 // FP8 goes 32 deep, and takes B only with that axis dense.
 template <>
 struct Atoms<E4M3, 128, Major::K> {
   using SS = cute::SM90::GMMA::MMA_64x128x32_F32E4M3E4M3_SS_TN<>;
 };
+
+#ifndef KERNRT_USUAL_WIDTHS_ONLY
+KERNRT_WGMMA_WIDTH(80)
 template <>
 struct Atoms<E4M3, 72, Major::K> {
   using RS = cute::SM90::GMMA::MMA_64x72x32_F32E4M3E4M3_RS_TN<>;
@@ -258,6 +262,9 @@ template <>
 struct Atoms<E4M3, 136, Major::K> {
   using RS = cute::SM90::GMMA::MMA_64x136x32_F32E4M3E4M3_RS_TN<>;
 };
+#endif
+#undef KERNRT_WGMMA_WIDTH
+#undef KERNRT_WGMMA_ATOMS
 
 // Starts sum = a * b, or sum += a * b. `a` is a descriptor or four registers. Each warp's 16 rows lie as in
 // tensor_core.cuh.

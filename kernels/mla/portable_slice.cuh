@@ -60,7 +60,7 @@ struct KeySource {
 // function.
 template <class T>
 struct KeySlice {
-  using Head = attention::Head<T, attention::Variant::kPlain, kSliceLatent>;
+  using Head = attention::Head<T, attention::Flavour::kPlain, kSliceLatent>;
   using Tile = Head::KeyTile;
   static constexpr int kKeys = 16, kBytes = 2 * kKeys * (kSliceLatent + kSliceRope);
 

@@ -21,12 +21,14 @@ from kernrt._route import moe_route
 from kernrt._sampling import filter_logits, renormalize, sample, softmax, top_k
 from kernrt._speculation import build_tree, verify_chain, verify_tree
 from kernrt._user_ops import jit, load_op
+from kernrt._variants.definition import AttentionVariant
 
 __version__ = _library_native.call_for_text("kernrt.version")
 
 __all__ = [
     "MLA",
     "Attention",
+    "AttentionVariant",
     "CompileError",
     "MLAPlan",
     "Plan",

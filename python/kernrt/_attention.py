@@ -7,6 +7,9 @@ from kernrt._declarations import DECLARATIONS
 from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_bound, is_array, shape_of
 from kernrt._plan import NO_BOUND, Plan, all_scales, output_for
 from kernrt._planner import Planner, flag, integer, number, pattern_block, positive
+from kernrt._variants.definition import AttentionVariant
+from kernrt._variants.ops import compile_variant, variant_traits
+from kernrt._variants.shape import CompiledShape
 
 _ATTENTION = OPS["attention"]
 _DEFAULTS = {option.name: option.default for option in DECLARATIONS["attention_config"].arguments}
@@ -34,6 +37,8 @@ class Attention(Planner):
         sm_scale: multiplies the scores; by default `head_dim ** -0.5`.
         layout: "NHD" or "HND", the order of the token and head axes of `k` and `v`.
         batch_invariant: a token's bits do not depend on the batch, or on how its request was chunked.
+        variant: C++ of your own for the scores, the mask or the output. It is compiled now, for this
+            configuration, unless the cache holds it.
     """
 
     num_qo_heads: int
@@ -52,6 +57,7 @@ class Attention(Planner):
     sm_scale: float | None = None
     layout: str = "NHD"
     batch_invariant: bool = False
+    variant: AttentionVariant | None = None
     # Overrides of the kernels' own choices, for tests and sweeps.
     _tuning: tuple[tuple[str, int], ...] = field(default=(), repr=False)
 
@@ -71,6 +77,7 @@ class Attention(Planner):
             **{name: number("Attention", name, getattr(self, name)) for name in ("soft_cap", "rope_scale")},
             **{name: positive("Attention", name, getattr(self, name)) for name in ("rope_theta", "sm_scale")},
             "layout": self.layout,
+            "_variant": variant_traits(self.variant),
             **{f"_{name}": value for name, value in self._tuning},
         }
         # Every call parses this, so it leaves out what the library assumes.
@@ -78,6 +85,26 @@ class Attention(Planner):
             f"{name}={value}" for name, value in options.items() if value not in (None, _DEFAULTS[name])
         )
         self._configure("attention", config or "dtype=bfloat16", self.out_dtype or _wide(self.dtype))
+        if self.variant is not None:
+            object.__setattr__(self, "_variant_op", compile_variant(self.variant, self._compiled_shape()))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Another process has yet to load the variant."""
+        self.__dict__.update(state)
+        self.__post_init__()
+
+    def _compiled_shape(self) -> CompiledShape:
+        return CompiledShape(
+            head_dim=self.head_dim,
+            head_dim_v=self.head_dim_v or self.head_dim,
+            q_dtype=self.dtype,
+            kv_dtype=self.kv_dtype or self.dtype,
+            out_dtype=self._out_dtype or self.dtype,
+            rotates=self.rope_theta is not None,
+            bends_scores=bool(self.soft_cap or self.alibi),
+            invariant=bool(self.batch_invariant),
+            portable=bool(dict(self._tuning).get("portable")),
+        )
 
     def _sizes(self) -> dict[str, int | None]:
         names = ("num_qo_heads", "num_kv_heads", "head_dim", "window_left")

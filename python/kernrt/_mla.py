@@ -48,7 +48,7 @@ class MLAPlan(Handle):
         """
         if lse is None and return_lse:
             lse = Fresh(shape_of(q_nope)[:-1], "float32")
-        config, _, capacity = self._identity
+        config, _, capacity, _ = self._identity
         out, lse = call(
             _MLA_RUN, q_nope, q_pe, *_parts("mla_run", cache), page_table, page_indptr,
             like(q_nope) if out is None else out, lse, self._workspace, config, *capacity,

@@ -1,8 +1,10 @@
 """A planned step of attention, and running one layer on it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from kernrt._op import OPS, Array, Fresh, Handle, call, host_bound, scale_arguments, shape_of
+from kernrt._variants.ops import op_and_extras
 
 _PLAN_RUN = OPS["plan_run"]
 
@@ -16,8 +18,9 @@ class Plan(Handle):
     It keeps nothing about the lengths on the host. In JAX it is a pytree with one leaf.
     """
 
-    # Its identity is the configuration, the output's dtype or None for that of q, and the fields of
-    # KernrtPlanCapacity. Plain tuples, since named ones would add a tenth to the time of `plan`.
+    # Its identity is the configuration, the output's dtype or None for that of q, the fields of
+    # KernrtPlanCapacity, and the key of a variant's op or None. Plain tuples, since named ones would add a
+    # tenth to the time of `plan`.
 
     def run(
         self,
@@ -34,6 +37,7 @@ class Plan(Handle):
         q_scale: float | Array | None = None,
         k_scale: float | Array | None = None,
         v_scale: float | Array | None = None,
+        extras: Mapping[str, Any] | None = None,
         return_lse: bool = False,
         out: Array | None = None,
         lse: Array | None = None,
@@ -55,6 +59,7 @@ class Plan(Handle):
             alibi_slopes: fp32 `[num_qo_heads]`, in place of the standard slopes.
             q_scale, k_scale, v_scale: real = stored * scale. A number, or an fp32 array with one element
                 or one for each head.
+            extras: the tensors and scalars of the variant, by name.
             return_lse: also return the natural log-sum-exp of the scores, fp32 `[tokens, num_qo_heads]`.
             out, lse: arrays to write into. Passing `lse` implies `return_lse`.
 
@@ -63,13 +68,16 @@ class Plan(Handle):
         """
         if lse is None and return_lse:
             lse = Fresh(shape_of(q)[:-1], "float32")
-        config, out_dtype, capacity = self._identity
+        config, out_dtype, capacity, variant_op = self._identity
+        op, further = (
+            (_PLAN_RUN, ()) if variant_op is None and not extras else op_and_extras(variant_op, extras)
+        )
         if out is None:
             out = output_for(q, v, out_dtype)
         width = NO_BOUND if mask_width is None else host_bound("plan_run", "mask_width", mask_width)
         out, lse = call(
-            _PLAN_RUN, q, k, v, page_table, page_indptr, out, lse, self._workspace, config, *capacity,
-            mask, width, sinks, alibi_slopes, *all_scales(q_scale, k_scale, v_scale),
+            op, q, k, v, page_table, page_indptr, out, lse, self._workspace, config, *capacity,
+            mask, width, sinks, alibi_slopes, *all_scales(q_scale, k_scale, v_scale), *further,
         )  # fmt: skip
         return out if lse is None else (out, lse)
 

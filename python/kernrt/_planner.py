@@ -25,6 +25,8 @@ class Planner:
     _config: str
     _out_dtype: str | None
     _workspace_terms: tuple[int, ...]
+    # The key of the op that runs its variant.
+    _variant_op: str | None = None
 
     def _configure(self, kind: str, config: str, out_dtype: str | None = None) -> None:
         terms = native.call_for_text(f"kernrt.{kind}_workspace_terms", config)
@@ -68,9 +70,10 @@ class Planner:
                 capacity += (levels, groups, queries, keys, block_rows, blocks)
                 # As Layout::bytes has it, in arithmetic that a tracer can follow.
                 size = (levels + 1) * (size + per_request * (groups + block_rows)) + 4 * blocks
-            identity, workspace = (self._config, self._out_dtype, capacity), Fresh((size,), "uint8")
+            identity = self._config, self._out_dtype, capacity, self._variant_op
+            workspace = Fresh((size,), "uint8")
         else:
-            _check_reuse(self._config, plan_type, out, max_tokens, max_qo_len, max_kv_len, block)
+            _check_reuse(self, plan_type, out, max_tokens, max_qo_len, max_kv_len, block)
             identity, workspace = out._identity, out._workspace
             capacity = identity[2]
         (planned,) = call(
@@ -102,7 +105,7 @@ def _request_capacity(
 
 
 def _check_reuse(
-    wanted: str,
+    planner: Planner,
     plan_type: type[Handle],
     out: Handle,
     max_tokens: int | None,
@@ -112,9 +115,11 @@ def _check_reuse(
 ) -> None:
     if not isinstance(out, plan_type):
         raise TypeError(f"plan: out has type {type(out).__name__}, expected a kernrt.{plan_type.__name__}")
-    config, _, (_, tokens, qo_len, kv_len, _, _, block_queries, block_keys, _, _) = out._identity
-    if config != wanted:
-        raise ValueError(f"plan: out was made for {config}, expected {wanted}")
+    config, _, (_, tokens, qo_len, kv_len, _, _, block_queries, block_keys, _, _), variant_op = out._identity
+    if variant_op != planner._variant_op:
+        raise ValueError("plan: out was made for another variant or shape, expected a plan of this Attention")
+    if config != planner._config:
+        raise ValueError(f"plan: out was made for {config}, expected {planner._config}")
     for name, bound, held in (
         ("max_tokens", max_tokens, tokens),
         ("max_qo_len", max_qo_len, qo_len),

@@ -60,15 +60,22 @@ def visible(q, k, *, causal=False, window_left=-1, mask=None, block=None, blocks
     return seen
 
 
-def probabilities(q, k, *, sm_scale=None, soft_cap=0.0, alibi=False, sinks=-np.inf, **options):
-    """[tokens, qo_heads, keys], and the natural log-sum-exp. A row without keys has zeros and its sink."""
+def probabilities(
+    q, k, *, sm_scale=None, soft_cap=0.0, alibi=False, sinks=-np.inf, vary=None, softmax=True, **options
+):
+    """[tokens, qo_heads, keys], and the natural log-sum-exp. A row without keys has zeros and its sink.
+
+    `vary` is a variant's change to the scores, which gives -inf for the keys that it hides.
+    """
     queries, keys = operands(q, k, **options)
     scores = head_products(queries, keys.transpose(1, 2, 0)) * (sm_scale or q.shape[-1] ** -0.5)
     if soft_cap:
         scores = soft_cap * np.tanh(scores / soft_cap)
     if alibi:
         scores = scores + alibi_bias(q, k, **options)
-    scores = np.where(visible(q, k, **options)[:, None], scores, -np.inf)
+    scores = np.where(visible(q, k, **options)[:, None], vary(scores) if vary else scores, -np.inf)
+    if not softmax:
+        return np.where(scores == -np.inf, 0, scores), np.zeros(q.shape[:2])
     sinks = real(np.ones(1), sinks)
     peak = np.maximum(scores.max(-1, keepdims=True, initial=np.finfo(np.float64).min), sinks)
     weights = np.exp(scores - peak)

@@ -1,0 +1,1 @@
+"""Attention variants: their definition, their sources, and the ops that those compile to."""
