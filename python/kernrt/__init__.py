@@ -1,6 +1,7 @@
 """The kernels of LLM serving. The arrays choose the framework (PyTorch, JAX, CuPy, NumPy) and device."""
 
 from kernrt._activation import clamped_swiglu, gelu_and_mul, silu_and_mul
+from kernrt._all_reduce import AllReduce
 from kernrt._attention import Attention, attention
 from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
@@ -27,6 +28,7 @@ __version__ = _library_native.call_for_text("kernrt.version")
 
 __all__ = [
     "MLA",
+    "AllReduce",
     "Attention",
     "AttentionVariant",
     "CompileError",

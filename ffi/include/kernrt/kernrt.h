@@ -23,7 +23,7 @@ typedef enum {
   KERNRT_OK = 0,
   KERNRT_VALUE_ERROR = 1,   /* a shape, stride, device, size or value; nothing was launched */
   KERNRT_TYPE_ERROR = 2,    /* a dtype, or a missing tensor; nothing was launched */
-  KERNRT_RUNTIME_ERROR = 3, /* CUDA failed, or the build has no kernels for the GPU */
+  KERNRT_RUNTIME_ERROR = 3, /* CUDA or another rank failed, or the build has no kernels for the GPU */
 } KernrtStatus;
 
 /* The message of this thread's last failed call. Valid until its next failed call. */
@@ -86,6 +86,55 @@ static inline void kernrt_add_rmsnorm_and_quantize_args_init(KernrtAddRmsnormAnd
 }
 KernrtStatus kernrt_add_rmsnorm_and_quantize(const KernrtAddRmsnormAndQuantizeArgs* args, void* stream);
 KernrtStatus kernrt_add_rmsnorm_and_quantize_scratch_size(const KernrtAddRmsnormAndQuantizeArgs* args, int64_t* bytes);
+
+/* One rank's place in an all-reduce. */
+typedef struct {
+  size_t struct_size;
+  /* from 0, below world_size; default 0 */
+  int64_t rank;
+  /* the number of ranks, 1 to 8; default 0 */
+  int64_t world_size;
+  /* the index of this rank's GPU, or -1 for the CPU; default -1 */
+  int64_t gpu;
+  /* the seconds that a call waits for another rank before it fails; default 120 */
+  double timeout;
+} KernrtAllReduceConfig;
+void kernrt_all_reduce_config_defaults(void* fields, size_t struct_size);
+static inline void kernrt_all_reduce_config_init(KernrtAllReduceConfig* fields) {
+  kernrt_all_reduce_config_defaults(fields, sizeof *fields);
+}
+
+/* out = the sum of all ranks' x: in fp32, in the order of the ranks, and rounded once. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32, of one shape on all ranks */
+  const DLTensor* x;
+  /* like x, and may be x; written */
+  const DLTensor* out;
+} KernrtAllReduceSumArgs;
+void kernrt_all_reduce_sum_defaults(void* fields, size_t struct_size);
+static inline void kernrt_all_reduce_sum_args_init(KernrtAllReduceSumArgs* fields) {
+  kernrt_all_reduce_sum_defaults(fields, sizeof *fields);
+}
+
+/* x becomes the rounded sum of all ranks' x, and add_rmsnorm follows. */
+typedef struct {
+  size_t struct_size;
+  /* [..., width], float16, bfloat16 or float32, of one shape on all ranks; updated */
+  const DLTensor* x;
+  /* like x; updated */
+  const DLTensor* residual;
+  /* [width], of x's dtype */
+  const DLTensor* weight;
+  /* added to the mean square; default 1e-06 */
+  double eps;
+  /* added to the weight, in fp32; Gemma's is 1; default 0 */
+  double weight_offset;
+} KernrtAllReduceSumAndAddRmsnormArgs;
+void kernrt_all_reduce_sum_and_add_rmsnorm_defaults(void* fields, size_t struct_size);
+static inline void kernrt_all_reduce_sum_and_add_rmsnorm_args_init(KernrtAllReduceSumAndAddRmsnormArgs* fields) {
+  kernrt_all_reduce_sum_and_add_rmsnorm_defaults(fields, sizeof *fields);
+}
 
 /* Stores each token's keys and values, divided by their scales, in its slot of a paged cache. */
 typedef struct {
@@ -1548,6 +1597,29 @@ KernrtStatus kernrt_plan_run(const KernrtPlan* plan, const KernrtPlanRunArgs* ar
 KernrtStatus kernrt_mla_run(const KernrtPlan* plan, const KernrtMlaRunArgs* args, void* stream);
 /* For either. */
 KernrtStatus kernrt_plan_run_scratch_size(const KernrtPlan* plan, int64_t* bytes);
+
+/* One rank's end of an all-reduce within a machine. Its calls must not overlap in time, and all ranks must
+ * make the same calls in the same order. */
+typedef struct KernrtAllReduce KernrtAllReduce;
+
+/* Fills `all` with the `bytes` of every rank's `own`, in the order of the ranks. Returns 0 if it could. */
+typedef int (*KernrtAllGather)(void* context, const void* own, void* all, size_t bytes);
+
+/* Every rank calls it. It calls `all_gather` up to twice, allocates the memory that the ranks share, and
+ * fails on all ranks if any cannot reach the others. */
+KernrtStatus kernrt_all_reduce_create(const KernrtAllReduceConfig* config, KernrtAllGather all_gather,
+                                      void* context, KernrtAllReduce** all_reduce);
+/* Waits for the GPU. No graph that holds one of its calls may be launched afterwards. */
+void kernrt_all_reduce_destroy(KernrtAllReduce* all_reduce);
+
+KernrtStatus kernrt_all_reduce_sum(KernrtAllReduce* all_reduce, const KernrtAllReduceSumArgs* args,
+                                   void* stream);
+KernrtStatus kernrt_all_reduce_sum_and_add_rmsnorm(KernrtAllReduce* all_reduce,
+                                                   const KernrtAllReduceSumAndAddRmsnormArgs* args,
+                                                   void* stream);
+/* Fails if a finished call found a rank absent or out of step. Such a call gives NaN on a GPU. It does not
+ * wait. */
+KernrtStatus kernrt_all_reduce_check(const KernrtAllReduce* all_reduce);
 
 #ifdef __cplusplus
 }

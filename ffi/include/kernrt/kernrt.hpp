@@ -90,6 +90,30 @@ class Plan {
   std::unique_ptr<KernrtPlan, void (*)(KernrtPlan*)> handle_{nullptr, kernrt_plan_destroy};
 };
 
+class AllReduce {
+ public:
+  AllReduce(const KernrtAllReduceConfig& config, KernrtAllGather all_gather, void* context) {
+    KernrtAllReduce* created = nullptr;
+    kernrt::check(kernrt_all_reduce_create(&config, all_gather, context, &created));
+    handle_.reset(created);
+  }
+
+  void sum(const KernrtAllReduceSumArgs& args, void* stream = nullptr) {
+    kernrt::check(kernrt_all_reduce_sum(get(), &args, stream));
+  }
+
+  void sum_and_add_rmsnorm(const KernrtAllReduceSumAndAddRmsnormArgs& args, void* stream = nullptr) {
+    kernrt::check(kernrt_all_reduce_sum_and_add_rmsnorm(get(), &args, stream));
+  }
+
+  void check() const { kernrt::check(kernrt_all_reduce_check(get())); }
+
+  KernrtAllReduce* get() const noexcept { return handle_.get(); }
+
+ private:
+  std::unique_ptr<KernrtAllReduce, void (*)(KernrtAllReduce*)> handle_{nullptr, kernrt_all_reduce_destroy};
+};
+
 }  // namespace kernrt
 
 #endif  // KERNRT_KERNRT_HPP_
