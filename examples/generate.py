@@ -6,10 +6,11 @@ python examples/generate.py --framework torch --prompt "The capital of France is
 import argparse
 import math
 import time
+from collections.abc import Sequence
 
 from serving.checkpoint import Checkpoint
 from serving.engine import Engine
-from serving.frameworks import FRAMEWORK_NAMES, open_framework
+from serving.frameworks import FRAMEWORK_NAMES, Framework, open_framework
 from serving.linear import QUANTIZATIONS
 from serving.model import Sampling
 from serving.scheduler import PAGE_SIZE, Scheduler, fit_limits, make_requests
@@ -36,8 +37,8 @@ def share(text: str) -> float:
     return float(text)
 
 
-def make_parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(description="Generate text with a Llama-architecture model, on kernrt.")
+def make_parser(description: str, frameworks: Sequence[str]) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
     add = parser.add_argument
     add("--model", default=DEFAULT_MODEL, help="a Hugging Face hub name or a folder (default: %(default)s)")
     add("--prompt", action="append", help="text to continue, with no chat template added; repeatable")
@@ -48,7 +49,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--top-k", type=positive, default=0, help="draw among this many of the likeliest tokens")
     add("--top-p", type=share, default=1.0, help="draw among the likeliest tokens that make up this share")
     add("--seed", type=int, default=0, help="for sampling (default: %(default)s)")
-    add("--framework", choices=FRAMEWORK_NAMES, default="numpy", help="(default: %(default)s)")
+    add("--framework", choices=frameworks, default=frameworks[0], help="(default: %(default)s)")
     add("--device", choices=["cpu", "cuda"], help="(default: cuda where the framework and kernrt have it)")
     add(
         "--dtype",
@@ -64,38 +65,49 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def main() -> None:
-    parser = make_parser()
+def parse_options(parser: argparse.ArgumentParser) -> argparse.Namespace:
     options = parser.parse_args()
-    prompts = options.prompt or DEFAULT_PROMPTS
     if options.temperature is None:
         options.temperature = 1.0 if options.top_k > 0 or options.top_p < 1 else 0.0
     if options.dtype is None and options.quantize == "int4":
         options.dtype = "bfloat16"
-    try:
-        framework = open_framework(options.framework, options.device, options.dtype)
-        checkpoint = Checkpoint(options.model)
-        prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
-        requests = make_requests(prompt_ids, options.max_new_tokens, checkpoint.config.context, options.seed)
-        limits = fit_limits(requests, options.max_batch, options.token_budget, options.cache_pages)
-        sampling = Sampling(options.temperature, options.top_k, options.top_p)
-        engine = Engine(framework, checkpoint, limits, sampling, options.quantize)
-        engine.warm_up()
-        start = time.perf_counter()
-        engine.serve(Scheduler(requests, limits, checkpoint.eos_ids))
-        seconds = time.perf_counter() - start
-    except (ValueError, FloatingPointError) as error:
-        parser.exit(1, f"error: {error}\n")
+    return options
+
+
+def complete_prompts(framework: Framework, options: argparse.Namespace) -> None:
+    prompts = options.prompt or DEFAULT_PROMPTS
+    checkpoint = Checkpoint(options.model)
+    prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
+    requests = make_requests(prompt_ids, options.max_new_tokens, checkpoint.config.context, options.seed)
+    limits = fit_limits(requests, options.max_batch, options.token_budget, options.cache_pages)
+    sampling = Sampling(options.temperature, options.top_k, options.top_p)
+    engine = Engine(framework, checkpoint, limits, sampling, options.quantize)
+    engine.warm_up()
+    start = time.perf_counter()
+    engine.serve(Scheduler(requests, limits, checkpoint.eos_ids))
+    seconds = time.perf_counter() - start
+    if framework.rank != 0:
+        return
 
     for prompt, request in zip(prompts, requests, strict=True):
         print(f">>> {prompt}\n{checkpoint.decode_completion(request.prompt, request.completion)}\n")
     new_tokens = sum(len(request.completion) for request in requests)
     prompt_tokens = sum(map(len, prompt_ids))
-    setup = filter(None, [options.framework, framework.device, framework.dtype, options.quantize])
+    ways = f"{framework.ways} ways" if framework.ways > 1 else None
+    setup = filter(None, [options.framework, framework.device, framework.dtype, options.quantize, ways])
     print(
         f"{new_tokens / seconds:.1f} tokens/s: {new_tokens} new tokens and {prompt_tokens} of prompt "
         f"in {seconds:.3f} s, loading, compiling and warm-up excluded ({', '.join(setup)})"
     )
+
+
+def main() -> None:
+    parser = make_parser("Generate text with a Llama-architecture model, on kernrt.", FRAMEWORK_NAMES)
+    options = parse_options(parser)
+    try:
+        complete_prompts(open_framework(options.framework, options.device, options.dtype), options)
+    except (ValueError, FloatingPointError) as error:
+        parser.exit(1, f"error: {error}\n")
 
 
 if __name__ == "__main__":

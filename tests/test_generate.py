@@ -16,19 +16,17 @@ import pytest
 
 import generate
 from backends import BACKENDS, normal, on
+from generation_jobs import NEW_TOKENS, TINY_CONTEXT, TINY_PROMPTS, TINY_VOCABULARY, Job, device_of
 from serving.batch import pack
 from serving.checkpoint import Checkpoint
-from serving.engine import Engine
 from serving.frameworks import open_framework
 from serving.linear import QUANTIZATIONS, load_linear
-from serving.model import Sampling
 from serving.scheduler import Scheduler, fit_limits, make_requests
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 
 MODEL = os.environ.get("KERNRT_TEST_MODEL", generate.DEFAULT_MODEL)
-NEW_TOKENS = 12
 PROMPTS = [
     "The capital of France is",
     "A lighthouse keeper kept a list of the ships that passed in the night. On Monday there were three, on "
@@ -39,11 +37,6 @@ PROMPTS = [
     "def fibonacci(n):\n    if n < 2:\n        return n\n    return",
 ]
 
-TINY_VOCABULARY = 96
-TINY_CONTEXT = 128
-TINY_PROMPTS = [
-    " ".join(f"w{(7 * i + length) % TINY_VOCABULARY}" for i in range(length)) for length in (5, 70, 1, 19)
-]
 LLAMA3_SCALING = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -51,47 +44,6 @@ LLAMA3_SCALING = {
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 32,
 }
-
-
-class Job:
-    """An engine and its requests, with limits so small that prompts are chunked and pages reused."""
-
-    def __init__(
-        self, backend, model, prompts, dtype=None, seed=0, token_budget=24, quantize=None, **sampling
-    ):
-        checkpoint = Checkpoint(str(model))
-        prompt_ids = [checkpoint.encode(prompt) for prompt in prompts]
-        self.requests = make_requests(prompt_ids, NEW_TOKENS, checkpoint.config.context, seed)
-        limits = fit_limits(self.requests, max_batch=3, token_budget=token_budget, cache_pages=8)
-        framework = open_framework(backend.framework, device_of(backend), dtype)
-        self.backend = backend
-        self.scheduler = Scheduler(self.requests, limits, checkpoint.eos_ids)
-        self.engine = Engine(framework, checkpoint, limits, Sampling(**sampling), quantize)
-
-    def completions(self):
-        self.engine.warm_up()
-        self.engine.serve(self.scheduler)
-        return [request.completion for request in self.requests]
-
-    def logits_along(self, completions):
-        """The logits behind each token of these completions, which take the place of those sampled."""
-        texts = {
-            each: each.prompt + completion
-            for each, completion in zip(self.requests, completions, strict=True)
-        }
-        rows = {request: [] for request in self.requests}
-        self.engine.warm_up()
-        while chunks := self.scheduler.next_step():
-            logits = self.backend.float64(self.engine.run(chunks)[1])
-            for (request, _, end), row in zip(chunks, logits, strict=False):
-                if end >= request.prompt_len:
-                    rows[request].append(row)
-            self.scheduler.finish_step(chunks, [texts[request][end] for request, _, end in chunks])
-        return np.concatenate(list(rows.values()))
-
-
-def device_of(backend):
-    return "cuda" if backend.on_gpu else "cpu"
 
 
 def load_reference(model, dtype="float32"):
@@ -405,7 +357,7 @@ def test_sampling_follows_the_seed_and_not_the_batching(backend, tiny_model):
         (["--temperature", "nan"], "--temperature: nan is not a finite number"),
         (["--top-k", 0], "--top-k: 0 is not 1 or more"),
         (["--top-p", 1.5], "--top-p: 1.5 is not from 0 to 1"),
-        (["--quantize", "int4"], "multiples of 32, and the model has one of 80"),
+        (["--quantize", "int4"], "32, and the model, or a rank's share of it, has one of 80"),
         (["--quantize", "int4", "--dtype", "float32"], "int4 weights need bfloat16 or float16"),
         (["--device", "cuda"], "cannot run numpy on a GPU"),
     ],

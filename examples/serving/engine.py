@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
 from serving.batch import BatchShape, pack
+from serving.cache import empty_cache
 from serving.checkpoint import Checkpoint
 from serving.frameworks import Array, Framework
-from serving.model import Cache, Llama, Sampling
+from serving.model import Llama, Sampling
 from serving.scheduler import PAGE_SIZE, Chunk, Limits, Scheduler
+from serving.shard import config_of_one_rank
 from serving.weights import load_weights
 
 
@@ -21,16 +21,14 @@ class Engine:
         sampling: Sampling,
         quantization: str | None = None,
     ) -> None:
-        config = checkpoint.config
+        config = config_of_one_rank(checkpoint.config, framework.ways)
         self.framework = framework
         self.limits = limits
-        self.step = framework.compile(Llama(config, framework.dtype, sampling).step)
+        model = Llama(config, framework.dtype, sampling, framework.sum_and_add_rmsnorm)
         self.weights = load_weights(checkpoint, framework, quantization)
         cache_shape = (limits.cache_pages, PAGE_SIZE, config.num_kv_heads, config.head_dim)
-        self.caches = [
-            Cache(*(framework.array(np.zeros(cache_shape, framework.dtype)) for _ in Cache._fields))
-            for _ in range(config.num_layers)
-        ]
+        self.caches = [empty_cache(framework, cache_shape, axis=2) for _ in range(config.num_layers)]
+        self.step = framework.compile(model.step)
 
     def shape_for(self, requests: int, tokens: int) -> BatchShape:
         """Where shapes are compiled or captured there are only two: one for decodes, one for all else."""
@@ -58,6 +56,8 @@ class Engine:
     def _run(self, chunks: Sequence[Chunk], shape: BatchShape) -> tuple[list[int], Array]:
         tokens, logits, self.caches = self.step(self.weights, self.caches, pack(chunks, shape), shape)
         next_tokens: list[int] = tokens.tolist()[: len(chunks)]
+        # Only now has the step ended. A failed sum gives NaN, which would be taken for an overflow.
+        self.framework.check()
         if -1 in next_tokens:
             raise FloatingPointError(f"the logits are NaN; the model may overflow {self.framework.dtype}")
         return next_tokens, logits

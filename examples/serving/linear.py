@@ -52,7 +52,8 @@ def _round_to_4_bits(weight: NDArray[Any]) -> tuple[NDArray[Any], NDArray[Any], 
     group_size = next((size for size in _INT4_GROUP_SIZES if width % size == 0), None)
     if group_size is None:
         raise ValueError(
-            f"int4 weights need widths that are multiples of 32, and the model has one of {width}"
+            "int4 weights need widths that are multiples of 32, "
+            f"and the model, or a rank's share of it, has one of {width}"
         )
     groups = weight.astype(np.float32).reshape(rows, -1, group_size)
     least, greatest = groups.min(-1, initial=0), groups.max(-1, initial=0)

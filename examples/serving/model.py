@@ -1,19 +1,17 @@
-"""One step of Llama. The same text runs eagerly, in a CUDA graph and under jax.jit."""
+"""One step of Llama. The same text runs eagerly, in a CUDA graph and under jax.jit, whole or sharded."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import kernrt
 from serving.batch import BatchShape, unpack
+from serving.cache import Cache
 from serving.config import Config
 from serving.frameworks import Array
 from serving.weights import Weights
 
-
-class Cache(NamedTuple):
-    """One layer's keys and values, each [pages, page_size, kv_heads, head_dim]."""
-
-    k: Array
-    v: Array
+# (this rank's x, residual, the norm's weight, eps) -> (x, residual)
+SumAndAddRmsNorm: TypeAlias = Callable[[Array, Array, Array, float], tuple[Array, Array]]
 
 
 class Sampling(NamedTuple):
@@ -23,9 +21,14 @@ class Sampling(NamedTuple):
 
 
 class Llama:
-    def __init__(self, config: Config, dtype: str, sampling: Sampling) -> None:
+    """A rank is a model with fewer heads and a narrower MLP, whose outputs are terms of a sum."""
+
+    def __init__(
+        self, config: Config, dtype: str, sampling: Sampling, sum_and_add_rmsnorm: SumAndAddRmsNorm
+    ) -> None:
         self.config = config
         self.sampling = sampling
+        self.sum_and_add_rmsnorm = sum_and_add_rmsnorm
         self.attention = kernrt.Attention(
             num_qo_heads=config.num_qo_heads,
             num_kv_heads=config.num_kv_heads,
@@ -60,11 +63,12 @@ class Llama:
             updated.append(Cache(k_cache, v_cache))
             attended = plan.run(q, k_cache, v_cache, batch.page_table)
             x = layer.attention_out(attended.reshape(shape.tokens, -1))
-            x, residual = kernrt.add_rmsnorm(x, residual, layer.mlp_norm, eps)
+            x, residual = self.sum_and_add_rmsnorm(x, residual, layer.mlp_norm, eps)
             x = layer.down(kernrt.silu_and_mul(layer.gate_up(x)))
-            x, residual = kernrt.add_rmsnorm(x, residual, next_norm, eps)
+            x, residual = self.sum_and_add_rmsnorm(x, residual, next_norm, eps)
 
         logits = weights.head(x if shape.is_decode else x[batch.last_rows])
         # With the length as the offset, a request draws the same numbers however it is batched.
+        # All ranks have the same logits and seeds, so they draw the same tokens.
         tokens = kernrt.sample(logits, seed=batch.seeds, offset=batch.kv_lens, **self.sampling._asdict())
         return tokens, logits, updated

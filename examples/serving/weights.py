@@ -2,12 +2,12 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 from numpy.typing import NDArray
 
 from serving.checkpoint import Checkpoint
 from serving.frameworks import Array, Framework
 from serving.linear import Linear, load_linear
+from serving.shard import Shard
 
 
 class Layer(NamedTuple):
@@ -27,43 +27,53 @@ class Weights(NamedTuple):
 
 
 def load_weights(checkpoint: Checkpoint, framework: Framework, quantization: str | None) -> Weights:
-    """The embedding and the head are never quantised."""
+    """The embedding and the head are never quantised. Every rank has them whole, and the norms."""
     config = checkpoint.config
     hidden, mlp = config.hidden_size, config.mlp_size
     q_width, kv_width = config.num_qo_heads * config.head_dim, config.num_kv_heads * config.head_dim
 
-    def stacked(rows_by_name: dict[str, int], suffix: str, *columns: int) -> NDArray[Any]:
-        parts = [checkpoint.tensor(f"{name}.{suffix}", rows, *columns) for name, rows in rows_by_name.items()]
-        return np.concatenate([part.astype(framework.dtype, copy=False) for part in parts])
+    def tensor(name: str, *shape: int) -> NDArray[Any]:
+        return checkpoint.tensor(name, *shape).astype(framework.dtype, copy=False)
 
     def norm(name: str) -> Array:
-        return framework.array(stacked({name: hidden}, "weight"))
+        return framework.array(tensor(f"{name}.weight", hidden))
 
     def table(name: str) -> Array:
-        return framework.array(stacked({name: config.vocab_size}, "weight", hidden))
+        return framework.array(tensor(f"{name}.weight", config.vocab_size, hidden))
 
-    def linear(prefix: str, columns: int, has_bias: bool, **rows_by_name: int) -> Linear:
-        """Projections of one input are stacked, to take one product."""
+    def split_by_output(prefix: str, has_bias: bool, **rows_by_name: int) -> Linear:
+        """Projections of one input are stacked, to take one product. A rank has its rows of each."""
         parts = {prefix + name: rows for name, rows in rows_by_name.items()}
-        bias = stacked(parts, "bias") if has_bias else None
-        return load_linear(framework, stacked(parts, "weight", columns), bias, quantization)
+        weights = [tensor(f"{name}.weight", rows, hidden) for name, rows in parts.items()]
+        biases = [tensor(f"{name}.bias", rows) for name, rows in parts.items() if has_bias]
+
+        def load(device: Framework, shard: Shard) -> Linear:
+            bias = shard.rows_of(biases) if has_bias else None
+            return load_linear(device, shard.rows_of(weights), bias, quantization)
+
+        return framework.sharded(load, axis=0)
+
+    def split_by_input(name: str, has_bias: bool, columns: int) -> Linear:
+        weight = tensor(f"{name}.weight", hidden, columns)
+        bias = tensor(f"{name}.bias", hidden) if has_bias else None
+
+        def load(device: Framework, shard: Shard) -> Linear:
+            term = None if bias is None else shard.term_of(bias)
+            return load_linear(device, shard.columns_of(weight), term, quantization)
+
+        return framework.sharded(load, axis=0)
 
     def layer(prefix: str) -> Layer:
         in_attention, in_mlp = f"{prefix}.self_attn.", f"{prefix}.mlp."
         return Layer(
             attention_norm=norm(f"{prefix}.input_layernorm"),
-            qkv=linear(
-                in_attention,
-                hidden,
-                config.has_attention_bias,
-                q_proj=q_width,
-                k_proj=kv_width,
-                v_proj=kv_width,
+            qkv=split_by_output(
+                in_attention, config.has_attention_bias, q_proj=q_width, k_proj=kv_width, v_proj=kv_width
             ),
-            attention_out=linear(in_attention, q_width, config.has_attention_bias, o_proj=hidden),
+            attention_out=split_by_input(f"{in_attention}o_proj", config.has_attention_bias, q_width),
             mlp_norm=norm(f"{prefix}.post_attention_layernorm"),
-            gate_up=linear(in_mlp, hidden, config.has_mlp_bias, gate_proj=mlp, up_proj=mlp),
-            down=linear(in_mlp, mlp, config.has_mlp_bias, down_proj=hidden),
+            gate_up=split_by_output(in_mlp, config.has_mlp_bias, gate_proj=mlp, up_proj=mlp),
+            down=split_by_input(f"{in_mlp}down_proj", config.has_mlp_bias, mlp),
         )
 
     embedding = table("model.embed_tokens")

@@ -1,5 +1,7 @@
-"""What differs between frameworks: moving arrays, and compiling a step."""
+"""What differs between frameworks: moving arrays, compiling a step, and reaching other ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -8,15 +10,15 @@ import numpy as np
 import kernrt
 from serving.frameworks.base import Array, Framework
 
-__all__ = ["FRAMEWORK_NAMES", "Array", "Framework", "open_framework"]
+__all__ = ["FRAMEWORK_NAMES", "SHARDED_FRAMEWORK_NAMES", "Array", "Framework", "open_framework", "open_ranks"]
 
 _CLASS_NAMES = {"numpy": "NumPy", "torch": "PyTorch", "jax": "Jax", "cupy": "CuPy"}
 FRAMEWORK_NAMES = tuple(_CLASS_NAMES)
+SHARDED_FRAMEWORK_NAMES = ("torch", "jax")
 
 
 def open_framework(name: str, device: str | None = None, dtype: str | None = None) -> Framework:
-    if find_spec(name) is None:
-        raise ValueError(f"{name} is not installed")
+    _require_installed(name)
     kind: type[Framework] = getattr(import_module(f"{__name__}.{name}"), _CLASS_NAMES[name])
     if device != "cpu":
         obstacle = _obstacle_to_gpu(kind)
@@ -28,6 +30,38 @@ def open_framework(name: str, device: str | None = None, dtype: str | None = Non
     if device == "cuda" and dtype == "float32":
         raise ValueError("attention on a GPU takes bfloat16 or float16; float32 needs --device cpu")
     return kind(device, dtype or ("bfloat16" if device == "cuda" else "float32"))
+
+
+@contextmanager
+def open_ranks(
+    name: str,
+    device: str | None = None,
+    dtype: str | None = None,
+    ways: int | None = None,
+    all_reduce: str | None = None,
+) -> Iterator[Framework]:
+    """JAX over several devices, or PyTorch as one of torchrun's ranks, with an `all_reduce` if it sums."""
+    _require_installed(name)
+    if name == "jax":
+        from serving.frameworks.jax_mesh import JaxMesh
+
+        if all_reduce is not None:
+            raise ValueError("--all-reduce is for torch; jax sums with lax.psum")
+        single = open_framework(name, device, dtype)
+        yield JaxMesh(single.device, single.dtype, ways)
+    else:
+        from serving.frameworks.torch_rank import TorchRank, process_group
+
+        with process_group(device, ways):
+            single = open_framework(name, device, dtype)
+            rank = TorchRank(single.device, single.dtype, all_reduce)
+            yield rank
+            rank.close()
+
+
+def _require_installed(name: str) -> None:
+    if find_spec(name) is None:
+        raise ValueError(f"{name} is not installed")
 
 
 def _obstacle_to_gpu(kind: type[Framework]) -> str | None:

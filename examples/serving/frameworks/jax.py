@@ -11,12 +11,16 @@ from serving.frameworks.base import Array, Framework, Step
 class Jax(Framework):
     needs_fixed_shapes = True
 
+    def __init__(self, device: str, dtype: str, device_index: int = 0) -> None:
+        super().__init__(device, dtype)
+        self._device_index = device_index
+
     @staticmethod
     def finds_gpu() -> bool:
         return bool(jax.default_backend() == "gpu")
 
     def array(self, values: NDArray[Any]) -> Array:
-        return jax.device_put(values, jax.devices(self.device)[0])
+        return jax.device_put(values, jax.devices(self.device)[self._device_index])
 
     def compile(self, step: Step) -> Step:
         jitted: Step = jax.jit(step, donate_argnames="caches", static_argnames="shape")

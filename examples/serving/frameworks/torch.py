@@ -31,7 +31,8 @@ class PyTorch(Framework):
 class Graphs(CapturedStep):
     def capture(self, run: Callable[[], Outputs]) -> tuple[Replay, Outputs]:
         graph = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
+        # NCCL's watchdog calls CUDA from a thread of its own.
+        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
             outputs = run()
         return graph.replay, outputs
 
