@@ -11,7 +11,7 @@ namespace kernrt::mla {
 namespace {
 
 // A WGMMA of 256 columns needs 154.
-constexpr int kValueRegisters = 160, kScoreRegisters = 184;
+[[maybe_unused]] constexpr int kValueRegisters = 160, kScoreRegisters = 184;
 
 __device__ __forceinline__ void prefetch_bytes(const void* data, uint32_t bytes) {
   asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
@@ -22,13 +22,13 @@ __device__ __forceinline__ void prefetch_group(const RowMaps& maps, KeyPlace fir
   cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&maps.rope, 0, first.slot, 0, first.page);
 }
 
-__device__ __forceinline__ void prefetch_maps(const RowMaps& maps) {
+[[maybe_unused]] __device__ __forceinline__ void prefetch_maps(const RowMaps& maps) {
   cute::prefetch_tma_descriptor(&maps.latent);
   cute::prefetch_tma_descriptor(&maps.rope);
 }
 
-__device__ __forceinline__ void prefetch_queries(const HopperArguments& arguments, const WorkItem& item,
-                                                 int group) {
+[[maybe_unused]] __device__ __forceinline__ void prefetch_queries(const HopperArguments& arguments,
+                                                                  const WorkItem& item, int group) {
   const Launch& launch = arguments.launch;
   const int32_t row = own_slab(launch) * kHopperSlabRows + group * kGroupRows;
   const auto [token, head] = launch.query_of(item.request.q_begin, 0, item.row_begin + row);
@@ -38,7 +38,8 @@ __device__ __forceinline__ void prefetch_queries(const HopperArguments& argument
 }
 
 // The score warps call it.
-__device__ __forceinline__ void prefetch_keys(const HopperArguments& arguments, WorkItem item, int warp) {
+[[maybe_unused]] __device__ __forceinline__ void prefetch_keys(const HopperArguments& arguments,
+                                                               WorkItem item, int warp) {
   const Launch& launch = arguments.launch;
   if (item.key_begin < 0 || item.key_end < item.key_begin ||
       item.key_end > lesser(item.request.kv_len, attention::kMaxKvLen))
