@@ -93,7 +93,9 @@ if(cuda_archs)
   target_compile_definitions(kernrt PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")
   target_compile_definitions(kernrt_objects PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")
   target_compile_options(kernrt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo>")
-  set_target_properties(kernrt PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}")
+  # The target is older than enable_language(), so it has missed these.
+  set_target_properties(kernrt PROPERTIES
+    CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
   if(KERNRT_STRICT)
     file(GLOB attention_sources kernels/attention/*.cu)
     list(FILTER attention_sources EXCLUDE REGEX "_(general|fp8)(_sm90)?.cu$")  # .ci/run bounds their few spills
