@@ -60,10 +60,12 @@ class AllReduce:
 
     @property
     def rank(self) -> int:
+        """This rank's number, from 0."""
         return self._rank
 
     @property
     def world_size(self) -> int:
+        """The number of ranks."""
         return self._world_size
 
     def sum(self, x: Array, *, out: Array | None = None, after: Array | None = None) -> Array:
@@ -88,7 +90,9 @@ class AllReduce:
         weight_offset: float = 0.0,
         after: Array | None = None,
     ) -> tuple[Array, Array]:
-        """`kernrt.add_rmsnorm(self.sum(x), residual, weight, ...)`, fused.
+        """Do `add_rmsnorm` of the sum of all ranks' `x`, fused.
+
+        `after` is as in `sum`, and the other arguments are those of `add_rmsnorm`.
 
         Returns:
             `(x, residual)`, updated in place. JAX gets new arrays.

@@ -19,6 +19,9 @@ _DEFAULTS = {option.name: option.default for option in DECLARATIONS["attention_c
 class Attention(Planner):
     """The static configuration of an attention layer. Immutable and hashable.
 
+    Each argument is also an attribute, with dtypes as names. `head_dim_v`, `kv_dtype` and `out_dtype` are
+    None where they equal their defaults.
+
     Args:
         num_qo_heads: query heads on this shard, a multiple of `num_kv_heads`.
         num_kv_heads: key and value heads on this shard.
@@ -201,8 +204,11 @@ def attention(
     """Attention for one request, with no plan to make.
 
     `q` is `[tokens, num_qo_heads, head_dim]`; `k` and `v` are `[keys, num_kv_heads, head_dim]`, or for "HND"
-    `[num_kv_heads, keys, head_dim]`. The options and results are those of `Attention`, its `plan`, and
+    `[num_kv_heads, keys, head_dim]`. The options are those of `Attention`, its `plan`, and
     `Plan.run`.
+
+    Returns:
+        `out`, or `(out, lse)`.
     """
     if lse is None and return_lse:
         lse = Fresh(shape_of(q)[:-1], "float32")

@@ -66,7 +66,7 @@ def linear(
     A scale array has the axes of its operand, with one element for the last, or one for each block of it. An
     axis of size 1 broadcasts, and so do last axes that are left off. For `[M, K]`, one scale is `[]`, and one
     a row is `[M]` or `[M, 1]`. For `[B, M, K]`, one a batch is `[B]` or `[B, 1, 1]`. Scales and the bias may
-    have any strides. On a GPU, every row of `x` and of a quantised `weight` must start on 16 bytes.
+    have any strides. On a GPU, the rows of a quantised `weight` and of its `x` must start on 16 bytes.
 
     Args:
         x: `[..., K]`: float16, bfloat16, float32, float8_e4m3fn, float8_e5m2 or int8.

@@ -40,7 +40,9 @@ def repack_awq(qweight: Array, scales: Array, qzeros: Array) -> tuple[Array, Arr
 def repack_gptq(
     qweight: Array, scales: Array, qzeros: Array, *, order: Array | None = None, zero_offset: int = 1
 ) -> tuple[Array, Array, Array]:
-    """As `repack_awq`, for a layer of a 4-bit GPTQ checkpoint.
+    """Turn a layer of a 4-bit GPTQ checkpoint into `(weight, weight_scale, weight_zero)` for `linear`.
+
+    The results are as those of `repack_awq`.
 
     Args:
         qweight: `[..., K / 8, N]`, int32.
@@ -58,7 +60,7 @@ def repack_gptq(
 
 
 def dequantize_awq(qweight: Array, scales: Array, qzeros: Array, *, out: Array | None = None) -> Array:
-    """The weights of a layer of an AWQ checkpoint: `(value - zero point) * scale`, rounded once.
+    """Return the weights of a layer of an AWQ checkpoint: `(value - zero point) * scale`, rounded once.
 
     Args:
         qweight: `[..., K, N / 8]`, int32.

@@ -29,7 +29,7 @@ class MLAPlan(Handle):
         out: Array | None = None,
         lse: Array | None = None,
     ) -> Any:
-        """Compute softmax(sm_scale * (q_nope @ latent.T + q_pe @ k_pe.T)) @ latent for each request.
+        """Compute `softmax(sm_scale * (q_nope @ latent.T + q_pe @ k_pe.T)) @ latent` for each request.
 
         Args:
             q_nope: `[tokens, num_heads, 512]`, with the keys' up-projection absorbed. Rows beyond the last
@@ -60,6 +60,8 @@ class MLAPlan(Handle):
 @dataclass(frozen=True, kw_only=True)
 class MLA(Planner):
     """The static configuration of a layer of multi-head latent attention. Immutable and hashable.
+
+    Each argument is also an attribute, with dtypes as names. `kv_dtype` is None where it equals `dtype`.
 
     Args:
         num_heads: on this shard, 1 to 128. They all read the same cache.

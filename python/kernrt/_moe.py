@@ -87,7 +87,8 @@ def moe_sort(
         expert_map: `[all experts]`, int32 or int64: the local expert for each id, or -1 to skip its choices.
 
     Returns:
-        Four int32 arrays:
+        `(indptr, order, positions, block_experts)`, all int32.
+
         `indptr`, `[num_experts + 1]`: where each expert's rows begin, as `grouped_linear` takes it.
         `order`, `[blocks * block]`: each row's `token * top_k + choice`, or -1 for padding.
         `positions`, `[tokens, top_k]`: each choice's row, or -1 if it is skipped. On a GPU, -2 for a bad id.

@@ -42,7 +42,7 @@ class Plan(Handle):
         out: Array | None = None,
         lse: Array | None = None,
     ) -> Any:
-        """Compute softmax(sm_scale * q @ k.T) @ v for each request.
+        """Compute `softmax(sm_scale * q @ k.T) @ v` for each request.
 
         Args:
             q: `[tokens, num_qo_heads, head_dim]`. Rows beyond the last request are padding.
