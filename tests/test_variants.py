@@ -4,13 +4,15 @@ import numpy as np
 import pytest
 
 import fresh_process
+import kernrt
 from attention_batches import E4M3, E5M2
 from attention_paths import MIXED, PATHS, assert_same_bits, each_gpu_kernel, each_kernel, each_path
 from backends import on
+from kernrt._variants.sources import _folds_score
 from native_programs import ROOT
-from variant_batches import EVERYTHING, EXAMPLES, WITHOUT_SOFTMAX, VariantBatch
+from variant_batches import EVERYTHING, EXAMPLES, FORMULA, WITHOUT_SOFTMAX, VariantBatch
 
-TWINS = EXAMPLES | {"everything": EVERYTHING, "without softmax": WITHOUT_SOFTMAX}
+TWINS = EXAMPLES | {"everything": EVERYTHING, "without softmax": WITHOUT_SOFTMAX, "formula": FORMULA}
 each_example = pytest.mark.parametrize("twin", EXAMPLES.values(), ids=EXAMPLES)
 
 
@@ -28,6 +30,12 @@ def test_the_examples_in_every_framework(backend, twin):
 @pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
 def test_every_path(kernels, path, twin, causal):
     path.verify(kernels, batch_on(path, twin, causal=causal))
+
+
+def test_only_a_formula_in_one_score_and_scalars_is_folded():
+    assert all(_folds_score(twin.variant) for twin in (FORMULA, EXAMPLES["soft cap"], EXAMPLES["sigmoid"]))
+    for score in ("score * score", "max(score, 0.f)", "score + key", "score += 1", "++score", "1.f"):
+        assert not _folds_score(kernrt.AttentionVariant("other", score=score)), score
 
 
 CONFIGURATIONS = {

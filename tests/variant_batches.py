@@ -155,6 +155,17 @@ WITHOUT_SOFTMAX = Twin(
     replace(EVERYTHING.variant, name="unnormalised", score=_SCORE + "return sigmoid(sum);", softmax=False),
     _draw_everything, lambda v: sigmoid(_sum(v)), _sees, _gain_and_shift, 48 * FP32_STEP,
 )  # fmt: skip
+# Every operation whose scalars are folded together.
+FORMULA = Twin(
+    kernrt.AttentionVariant(
+        "formula",
+        score="1 - 3 * sigmoid(.5 + -(gain * tanh((score - 0.25f) / count + 1e-1f) - count) * 2)",
+        scalars={"gain": float, "count": int},
+    ),
+    lambda *_: {"gain": 2.5, "count": 2},
+    lambda v: 1 - 3 * sigmoid(0.5 - (v.gain * np.tanh((v.score - 0.25) / v.count + 0.1) - v.count) * 2),
+    error=64 * FP32_STEP,
+)
 
 
 class VariantBatch(Batch):

@@ -5,6 +5,16 @@
 
 namespace kernrt::attention {
 
+// Left alone, ptxas starts a formula's first step on all scores before any later one, and the special
+// function unit idles meanwhile. So each run of scores waits for the run before.
+inline constexpr bool kPacesScores = kVariantScales && !std::is_same_v<Variant::Score, float>;
+inline constexpr int kPacedRun = 16;
+
+// `value`, but not before `earlier` is known. The compiler cannot tell that `zero` is 0.
+__device__ __forceinline__ float not_before(float value, float earlier, uint32_t zero) {
+  return __uint_as_float(__float_as_uint(value) | (__float_as_uint(earlier) & zero));
+}
+
 // It comes after adjust_scores, and before the mask.
 template <int kKeys>
 __device__ __forceinline__ void vary_scores(const RunParams& params, const WorkItem& item, int first_row,
@@ -25,8 +35,9 @@ __device__ __forceinline__ void vary_scores(const RunParams& params, const WorkI
 #pragma unroll
       for (int at = 0; at < kKeys / 2; ++at) {
         const int half = half_of(at), key = origin + at / 4 * 8 + at % 2;
-        const float varied =
-            varied_score(params, scores[at] * factors[half], queries[half], heads[half], key);
+        if (kPacesScores && at >= kPacedRun && at % kPacedRun == 2 * half)
+          factors[half] = not_before(factors[half], scores[at - kPacedRun], first_key >> 31);
+        const float varied = varied_score(params, scores[at], queries[half], heads[half], key, factors[half]);
         scores[at] = run & 1u << (at / 4 * 2 + at % 2) ? varied : scores[at];
       }
     };

@@ -76,10 +76,11 @@ KERNRT_HD TokenView limited_view(const RunParams& params, const Request& request
 }
 
 // For Variant::kChangesScores.
-KERNRT_HD float varied_score(const RunParams& params, float score, Query query, Heads heads, int32_t key) {
+KERNRT_HD float varied_score(const RunParams& params, float score, Query query, Heads heads, int32_t key,
+                             float factor = 1.f) {
   const Variant::Extras& extras = variant_params(params).extras;
   // Both are computed, or the GPU would branch at every score.
-  const float varied = Variant::score(extras, score, query, heads, key);
+  const float varied = Variant::score(extras, Variant::Score{score} * factor, query, heads, key);
   return Variant::mask(extras, query, heads, key) ? varied : kHidden;
 }
 

@@ -16,6 +16,7 @@ struct Heads {
 };
 
 struct NoVariant {
+  using Score = float;
   struct Extras {};
 
   // A user's variant is compiled for one shape, and for some of the long kernels.

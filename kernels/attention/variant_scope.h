@@ -78,9 +78,15 @@ KERNRT_HD auto clamp(A value, B low, C high) {
   return min(max(value, low), high);
 }
 
+#ifdef __CUDA_ARCH__
+inline constexpr float kSigmoidExponent = -1.44269504f, kTanhExponent = 2.88539008f;
+
+KERNRT_HD float logistic_of_exponent(float x) { return approximate_reciprocal(1.f + approximate_exp2(x)); }
+#endif
+
 KERNRT_HD float sigmoid(float x) {
 #ifdef __CUDA_ARCH__
-  return approximate_reciprocal(1.f + approximate_exp2(-1.44269504f * x));
+  return logistic_of_exponent(kSigmoidExponent * x);
 #else
   return 1.f / (1.f + std::exp(-x));
 #endif
@@ -89,7 +95,7 @@ KERNRT_HD float sigmoid(float x) {
 // The GPU's own has only 11 bits, which a cap of 50 would turn into a visible factor of a weight.
 KERNRT_HD float tanh(float x) {
 #ifdef __CUDA_ARCH__
-  return fmaf(approximate_reciprocal(1.f + approximate_exp2(2.88539008f * x)), -2.f, 1.f);
+  return fmaf(logistic_of_exponent(kTanhExponent * x), -2.f, 1.f);
 #else
   return std::tanh(x);
 #endif

@@ -11,6 +11,7 @@ from kernrt._variants.shape import CompiledShape
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _COMMENT = re.compile(r"//[^\n]*|/\*.*?\*/", re.DOTALL)
+_TOKEN = re.compile(r"[\d.]+(?:[eE][+-]?\d+)?\w*|\w+|\+\+|--|\S")
 _HOPPER = 90
 
 
@@ -55,6 +56,13 @@ def _snippet(variant: AttentionVariant, piece: str) -> _Snippet:
     return _Snippet(f"{variant.name}.{piece}", text + "\n", is_expression, "key" in words)
 
 
+def _folds_score(variant: AttentionVariant) -> bool:
+    """Whether it is a formula in one `score` and scalars, to which an `Affine` is as good as a float."""
+    tokens = _TOKEN.findall(_COMMENT.sub(" ", variant.score or ""))
+    plain = {"score", "tanh", "sigmoid", "return", *"+-*/();", *(name for name, _ in variant.scalars)}
+    return tokens.count("score") == 1 and all(token in plain or token[0] in "0123456789." for token in tokens)
+
+
 def _render(variant: AttentionVariant, shape: CompiledShape, archs: tuple[int, ...]) -> dict[str, str]:
     try:
         import jinja2
@@ -75,6 +83,7 @@ def _render(variant: AttentionVariant, shape: CompiledShape, archs: tuple[int, .
         "variant": variant,
         "shape": shape,
         "snippets": snippets,
+        "folds_score": _folds_score(variant),
         "tensor_types": TENSOR_TYPES,
         "has_hopper_kernel": _needs("long_sm90.cu", shape, archs),
         "has_portable_kernel": _needs("long.cu", shape, archs),
