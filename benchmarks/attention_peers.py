@@ -15,7 +15,7 @@ WORKSPACE_BYTES = 512 << 20
 XQA_PAGE_SIZES = (16, 32, 64, 128)
 
 
-def _workspace() -> Tensor:
+def new_workspace() -> Tensor:
     # XQA keeps its semaphores here, and needs them zero.
     return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device="cuda")
 
@@ -37,7 +37,7 @@ def paged_calls(run: Callable[..., Tensor], inputs: Inputs) -> list[Call]:
 def flashinfer_decoder(inputs: Inputs) -> tuple[Any, Call]:
     """FlashInfer's tensor-core decode wrapper, and the call that plans it."""
     wrapper = import_flashinfer().BatchDecodeWithPagedKVCacheWrapper(
-        _workspace(), use_tensor_cores=True, backend="fa2"
+        new_workspace(), use_tensor_cores=True, backend="fa2"
     )
     sizes = (*_sizes(inputs.shape), inputs.shape.page_size)
     dtypes = {"q_data_type": torch.bfloat16, "kv_data_type": inputs.layers[0].k.dtype}
@@ -54,7 +54,7 @@ def flashinfer_fa2(inputs: Inputs) -> list[Call]:
 
 def flashinfer_prefill(backend: str, inputs: Inputs) -> list[Call]:
     shape = inputs.shape
-    wrapper = import_flashinfer().BatchPrefillWithPagedKVCacheWrapper(_workspace(), backend=backend)
+    wrapper = import_flashinfer().BatchPrefillWithPagedKVCacheWrapper(new_workspace(), backend=backend)
     wrapper.plan(
         inputs.qo_indptr.cpu(),
         *_page_lists(inputs),
@@ -68,7 +68,7 @@ def flashinfer_prefill(backend: str, inputs: Inputs) -> list[Call]:
 
 def flashinfer_fa3_contiguous(inputs: Inputs) -> list[Call]:
     shape = inputs.shape
-    wrapper = import_flashinfer().BatchPrefillWithRaggedKVCacheWrapper(_workspace(), backend="fa3")
+    wrapper = import_flashinfer().BatchPrefillWithRaggedKVCacheWrapper(new_workspace(), backend="fa3")
     wrapper.plan(
         inputs.qo_indptr.cpu(),
         indptr_of(shape.kv_lens, "cpu"),
@@ -101,7 +101,7 @@ def flashinfer_batch_attention(inputs: Inputs) -> list[Call]:
 def flashinfer_xqa(inputs: Inputs) -> list[Call]:
     run = partial(
         import_flashinfer().decode.xqa_batch_decode_with_kv_cache,
-        workspace_buffer=_workspace(),
+        workspace_buffer=new_workspace(),
         block_tables=inputs.page_table,
         seq_lens=inputs.kv_lens,
         max_seq_len=max(inputs.shape.kv_lens),

@@ -2,7 +2,7 @@
 
 import platform
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
@@ -25,18 +25,24 @@ def describe_machine() -> dict[str, str]:
     return versions | {name: sys.modules[name].__version__ for name in used}
 
 
-def table_header(peers: Sequence[str]) -> str:
-    titles = ["Floor", KERNRT, *peers, *["kernrt / best peer"] * bool(peers)]
+def header(titles: Sequence[str]) -> str:
     return _line(["Case", *titles]) + "\n" + _line(["---", *["---:"] * len(titles)])
 
 
+def row(name: str, floor_us: float | None, results: Iterable[Result | None], *ratios: float | None) -> str:
+    shown = (f"{ratio:.2f}" if ratio else "-" for ratio in ratios)
+    return _line([f"`{name}`", _time(floor_us), *map(_cell, results), *shown])
+
+
+def table_header(peers: Sequence[str]) -> str:
+    return header(["Floor", KERNRT, *peers, *["kernrt / best peer"] * bool(peers)])
+
+
 def table_row(case: Case, results: Mapping[str, Result], peers: Sequence[str]) -> str:
-    cells = [f"`{case.name}`", _time(case.floor_us), *(_cell(results.get(name)) for name in (KERNRT, *peers))]
-    if peers:
-        times = {name: result.us for name, result in results.items() if result.us and result.is_right}
-        own = times.pop(KERNRT, None)
-        cells.append(f"{own / min(times.values()):.2f}" if own and times else "-")
-    return _line(cells)
+    times = {name: result.us for name, result in results.items() if result.us and result.is_right}
+    own = times.pop(KERNRT, None)
+    ratios = [own / min(times.values()) if own and times else None] * bool(peers)
+    return row(case.name, case.floor_us, map(results.get, (KERNRT, *peers)), *ratios)
 
 
 def _line(cells: Sequence[str]) -> str:

@@ -1,0 +1,1 @@
+"""A step of a whole model, with random weights: `python -m benchmarks.model`."""
