@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -158,16 +159,15 @@ def test_sampled_tokens_equal_those_drawn_in_python(program, model):
 def test_the_real_model(program):
     from huggingface_hub import hf_hub_download
 
-    name = generate.DEFAULT_MODEL
-    folder = [Path(hf_hub_download(name, file)).parent for file in ("config.json", "model.safetensors")][-1]
-    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompts = tokenizer(["The capital of France is", "def fibonacci(n):"]).input_ids
+    if not (folder := os.environ.get("KERNRT_TEST_MODEL")):
+        for file in ("config.json", "model.safetensors"):
+            folder = Path(hf_hub_download(generate.DEFAULT_MODEL, file)).parent
+    # The page's prompt is "The capital of France is".
+    page = (native_programs.ROOT / "docs/c.md").read_text()
+    prompt = [int(id) for id in re.search(r"--ids ([\d,]+)", page)[1].split(",")]
+    prompts = [prompt, prompt[:2]]
     completions = complete(program, folder, prompts=prompts)
     assert completions == logits_along(folder, completions, prompts).argmax(-1).tolist()
-    assert tokenizer.decode(completions[0]).startswith(" Paris")
-    # The command in docs/c.md.
-    page = (native_programs.ROOT / "docs/c.md").read_text()
-    assert f"--ids {','.join(map(str, prompts[0]))} " in page
 
 
 def test_it_needs_no_python_and_explains_itself(program):

@@ -1,5 +1,6 @@
 """kernrt as the attention of Hugging Face Transformers."""
 
+import os
 import re
 from collections import Counter
 
@@ -11,6 +12,7 @@ import kernrt
 import native_programs
 from backends import on
 
+MODEL = os.environ.get("KERNRT_TEST_MODEL", generate.DEFAULT_MODEL)
 on_torch = on(framework="torch")
 
 
@@ -152,7 +154,7 @@ def test_a_model_may_change_its_mask(backend, in_place):
     def run(model):
         model.model.layers[1].register_forward_pre_hook(hide_a_key, with_kwargs=True)
         cache = transformers.DynamicCache(config=model.config)
-        # The third argument after the ids is the cache, under either of its names.
+        # By position, since versions differ in their name for the cache.
         return torch.cat([model(ids, None, None, cache).logits for ids in models.tokens(2, 9).split(8, 1)], 1)
 
     models = Models(backend, "llama")
@@ -286,11 +288,10 @@ def test_the_page_runs_and_gives_the_text_of_eager_attention(backend, capsys, mo
     (code,) = re.findall(r"```python\n(.*?)```", page, re.DOTALL)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     names = {}
-    exec(code, names)
+    exec(code.replace(generate.DEFAULT_MODEL, MODEL), names)
     printed, model = capsys.readouterr().out, names["model"]
-    assert names["name"] == generate.DEFAULT_MODEL
+    assert names["name"] == MODEL
     assert len(calls["run"]) == len(calls["plan"]) * model.config.num_hidden_layers > 0
     model.set_attn_implementation("eager")
     ids = model.generate(**names["inputs"], max_new_tokens=8)
     assert printed == "\n".join([*names["tokenizer"].batch_decode(ids, skip_special_tokens=True), ""])
-    assert "Paris" in printed

@@ -1,7 +1,5 @@
 """Tiny models with random weights, run with kernrt and judged by Transformers' eager attention."""
 
-import copy
-
 import pytest
 
 import kernrt.compat.transformers
@@ -54,7 +52,7 @@ class Models:
         kind, sizes = _OTHERS.get(architecture) or ("AutoModelForCausalLM", DECODERS[architecture])
         ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None}
 
-        def make(attention):
+        def make(attention, dtype):
             config = transformers.AutoConfig.for_model(architecture, **ids | sizes | changes)
             options = {"experts_implementation": "eager"} if architecture == "gpt_oss" else {}
             model = getattr(transformers, kind).from_config(config, attn_implementation=attention, **options)
@@ -63,12 +61,13 @@ class Models:
                 # The usual weights are so small that every softmax would be flat.
                 is_gain = parameter.ndim == 1 and name.endswith("weight") and architecture != "gemma2"
                 torch.nn.init.normal_(parameter, mean=float(is_gain), std=1.0 if "sinks" in name else 0.15)
-                parameter.data = parameter.data.half().float()
+                # Not `model.to`, which would round the rotary frequencies too.
+                parameter.data = parameter.data.half().to(dtype)
             return model.eval().to(self.device)
 
-        self.exact = make("eager")
-        self.ours = make("kernrt").to(self.dtype)
-        self._rounded = copy.deepcopy(self.exact).to(self.dtype)
+        self.exact = make("eager", torch.float32)
+        self.ours = make("kernrt", self.dtype)
+        self._rounded = None if self.dtype == torch.float32 else make("eager", self.dtype)
 
     def tokens(self, *shape):
         return torch.randint(2, VOCABULARY, shape, generator=torch.Generator().manual_seed(1)).to(self.device)
@@ -84,7 +83,7 @@ class Models:
         with torch.no_grad():
             exact, actual = run(self.exact), run(self.ours) if ours is None else ours
             tolerance = 1e-4
-            if self.dtype != torch.float32:
+            if self._rounded is not None:
                 tolerance = 3 * (run(self._rounded).float() - exact).abs().max().item()
         assert tolerance < 0.1 * exact.std()
         torch.testing.assert_close(actual.float(), exact, rtol=0, atol=tolerance)

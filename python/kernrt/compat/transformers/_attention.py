@@ -108,7 +108,9 @@ def _visibility(
     module: Any, mask: Array | None, query: Array, batch: int, keys: int, options: dict[str, Any]
 ) -> Visibility:
     """A mask says everything, as it does to eager attention. The layer's own options count without one."""
-    queries, causal, window = query.shape[2], False, None
+    queries = query.shape[2]
+    causal: bool | None = None
+    window: int | None = None
     if mask is None:
         causal, window = options.get("is_causal"), options.get("sliding_window")
         if causal is None:
