@@ -1,1 +1,1 @@
-"""Other libraries' interfaces, over kernrt's ops."""
+"""Layers that let code written for other libraries run on kernrt."""
