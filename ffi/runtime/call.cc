@@ -2,6 +2,8 @@
 
 #include <cstdlib>
 
+#include "ffi/runtime/overlap.h"
+
 namespace kernrt::ffi {
 namespace {
 
@@ -21,6 +23,9 @@ void check_memory(const Tensor& tensor, bool written) {
     require(tensor.size(axis) == 1 || tensor.stride(axis) != 0, tensor.name(),
             " is written, and has stride 0 on axis ", axis, ", expected separate memory for each element");
   }
+  require(!written || !certainly_overlaps_itself(tensor), tensor.name(),
+          " is written, and has strides that overlap for its shape, ", tensor.shape(),
+          "; expected separate memory for each element");
 }
 
 // `out=x`: an op reads each element of an input before it writes the element in the same place. The
@@ -43,6 +48,8 @@ void check_overlaps(const Declaration& declaration, const void* op) {
       if (!certainly_overlap(target, source)) continue;
       require(!other.is_written(), written.name, " and ", other.name,
               " are both written, and share memory; expected separate arrays");
+      require(written.kind != Kind::kScratch, written.name, " overlaps ", other.name,
+              "; expected separate memory");
       require(is_same_view(target, source), written.name, " is written, and overlaps ", other.name,
               "; expected separate memory or the very same view");
     }

@@ -11,29 +11,6 @@ constexpr DType kStoredTypes[] = {DType::kBFloat16, DType::kFloat16, DType::kFlo
                                   DType::kE5M2};
 constexpr const char* kStoredTypeNames = "float16, bfloat16, float32, float8_e4m3fn or float8_e5m2";
 
-// A view as `count` dense runs of `bytes`, `pitch` apart. `count` is 0 if it has no such form.
-struct Runs {
-  int64_t count, bytes, pitch;
-};
-
-Runs runs_of(const Tensor& tensor) {
-  Runs runs{1, tensor.element_bytes(), 0};
-  for (int axis = tensor.ndim() - 1; axis >= 0; --axis) {
-    const int64_t size = tensor.size(axis), step = tensor.stride(axis) * tensor.element_bytes();
-    if (size == 1) continue;
-    if (runs.count == 1 && step == runs.bytes) {
-      runs.bytes *= size;
-    } else if (runs.count == 1 && step > runs.bytes) {
-      runs = {size, runs.bytes, step};
-    } else if (runs.count > 1 && step == runs.count * runs.pitch) {
-      runs.count *= size;
-    } else {
-      return {};
-    }
-  }
-  return runs;
-}
-
 }  // namespace
 
 std::ostream& operator<<(std::ostream& out, Dims dims) {
@@ -167,19 +144,6 @@ void Tensor::expect_bytes(int64_t bytes) const {
   expect_dense_rows();
   require(size(0) >= bytes, name_, " has ", size(0), " bytes, expected at least ", bytes);
   require(rows_aligned_to(16), name_, " starts at ", data(), ", expected a multiple of 16 bytes");
-}
-
-bool certainly_overlap(const Tensor& a, const Tensor& b) {
-  const int64_t distance = reinterpret_cast<intptr_t>(b.data()) - reinterpret_cast<intptr_t>(a.data());
-  if (distance < 0) return certainly_overlap(b, a);
-  if (distance >= a.extent().end || b.numel() == 0) return false;
-  if (distance == 0) return true;
-  const Runs first = runs_of(a), second = runs_of(b);
-  if (first.count == 0 || second.count == 0) return false;
-  if (first.count == 1) return true;
-  // b's first run begins inside one of a's runs, or reaches the next.
-  const int64_t phase = distance % first.pitch;
-  return phase < first.bytes || phase + second.bytes > first.pitch;
 }
 
 const char* name_of(DType dtype) {
