@@ -6,6 +6,7 @@
 #include <mutex>
 
 #include "ffi/ops/all_reduce_group.h"
+#include "ffi/ops/apart.h"
 #include "ffi/ops/norm_arguments.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/runtime/export.h"
@@ -122,6 +123,7 @@ struct SumAndAddRmsNorm : RmsArguments {
   }
 
   void run(Call& call) const {
+    expect_apart(call, residual, weight);
     collective.launch(call, x,
                       {.shape = checked_shape(), .x = rows_of(x, 1), .out = rows_of(x, 1), .norm = input()});
   }

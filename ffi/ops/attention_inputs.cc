@@ -3,6 +3,7 @@
 #include <bit>
 #include <numbers>
 
+#include "ffi/ops/apart.h"
 #include "ffi/ops/row_layout.h"
 
 namespace kernrt::ffi {
@@ -194,6 +195,7 @@ RunParams params_of_checked_rows(const AttentionSpec& spec, const RunInputs& inp
     lse.expect_type(DType::kFloat32);
     lse.expect_shape({q.size(0), shape.qo_heads},
                      spec.is_latent() ? "[tokens, num_heads]" : "[tokens, num_qo_heads]");
+    expect_apart(call, lse, page_table);
   }
   const Scoring scoring = scoring_of(spec, options, call);
   const bool adjusts_scores = shape.bends_scores || options.q_scale.array || options.k_scale.array;

@@ -2,6 +2,7 @@
 
 #include <bit>
 
+#include "ffi/ops/apart.h"
 #include "ffi/ops/row_layout.h"
 
 namespace kernrt::ffi {
@@ -81,6 +82,10 @@ cache::Params CacheArguments::checked(Call& call, const Tensor& k, const Tensor&
   const cache::Pages k_pages = pages_of(k_cache, k, head_major, kAnySize, kAnySize);
   const int64_t pages = k_cache.size(0), page_size = k_cache.size(head_major ? 2 : 1);
   const cache::Pages v_pages = pages_of(v_cache, v, head_major, pages, page_size);
+  for (const Tensor* source : {&k, &v}) {
+    expect_apart(call, k_cache, *source);
+    expect_apart(call, v_cache, *source);
+  }
   const HeadScale k_scales = checked_scale(call, k_scale, "k_scale", k, k.size(-2));
   const HeadScale v_scales = checked_scale(call, v_scale, "v_scale", k, k.size(-2));
   const bool is_copy = dtype == cache_dtype && k_scales.is_one() && v_scales.is_one();

@@ -1,5 +1,6 @@
 #include "ffi/ops/mla_cache.h"
 
+#include "ffi/ops/apart.h"
 #include "ffi/ops/cache_arguments.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/runtime/export.h"
@@ -58,6 +59,10 @@ struct AppendMla {
     expect_leading_axes_of(k_pe, 1, latent, 1);
     expect_leading_axes_of(slots, 0, latent, 1);
     paged.check();
+    for (const Tensor* source : {&latent, &k_pe}) {
+      expect_apart(call, cache, *source);
+      expect_apart(call, pe_holder, *source);
+    }
     const HeadScale scale = checked_scale(call, paged.scale, "kv_scale", latent, 1);
     const cache::Params params{
         .shape = {count_rows(latent, 1), 1, mla::kLatentDim, mla::kRopeDim, dtype, cache_dtype,

@@ -1,3 +1,4 @@
+#include "ffi/ops/apart.h"
 #include "ffi/ops/norm_arguments.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/runtime/export.h"
@@ -12,6 +13,7 @@ struct Norm : RmsArguments {
   void run(Call& call) const {
     RowShape shape = checked_shape();
     if (out) expect_rows_like(out, x);
+    if (residual) expect_apart(call, residual, weight);
     shape.aligned = shape.aligned && is_in_packs(out);
     call.launch(norm::RmsParams{shape, input(), rows_of(out ? out : x, 1)});
   }

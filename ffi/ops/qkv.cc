@@ -60,9 +60,9 @@ struct RotatedAppend {
     for (const Tensor* source : {&k, &v}) {
       require(source->size(-1) <= qkv::kMaxDim, source->name(), " has shape ", source->shape(),
               ", expected a head size of at most ", qkv::kMaxDim);
-      for (const Tensor* target : {&out, &caches.k_cache, &caches.v_cache})
-        expect_apart(call, *target, *source);
+      expect_apart(call, out, *source);
     }
+    expect_apart(call, out, rotation.cos_sin);
     const qkv::Norm norm = checked_norm(q);
     const rope::Angles angles = rotation.checked(call, q);
     const int alignment = lesser(append.shape.alignment, alignment_of({&q, &out, &q_weight, &k_weight}));

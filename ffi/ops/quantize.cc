@@ -1,3 +1,4 @@
+#include "ffi/ops/apart.h"
 #include "ffi/ops/gate_arguments.h"
 #include "ffi/ops/norm_arguments.h"
 #include "ffi/ops/quantize_arguments.h"
@@ -76,6 +77,7 @@ struct NormAndQuantize : RmsArguments {
     result.out.expect_shape_of(x);
     const quantize::Target target = result.checked(call, x, shape);
     if (result.out_scales) expect_scales_apart(call, result.out_scales, weight);
+    if (residual) expect_apart(call, residual, weight);
     call.launch(quantize::Params<norm::RmsInput>{shape, input(), target});
   }
 };

@@ -1,3 +1,4 @@
+#include "ffi/ops/apart.h"
 #include "ffi/ops/rope_arguments.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/runtime/export.h"
@@ -22,6 +23,8 @@ struct Rope {
     expect_heads(q);
     if (k) expect_keys_of(k, q);
     const rope::Angles angles = rotation.checked(call, q);
+    expect_apart(call, q, rotation.cos_sin);
+    if (k) expect_apart(call, k, rotation.cos_sin);
     const bool aligned = angles.pairs * size_of(dtype) % kPackBytes == 0 && q.rows_aligned_to(kPackBytes) &&
                          (!k || k.rows_aligned_to(kPackBytes));
     call.launch(rope::Params{

@@ -1,3 +1,4 @@
+#include "ffi/ops/apart.h"
 #include "ffi/ops/row_layout.h"
 #include "ffi/ops/sampling_input.h"
 #include "ffi/ops/seeds.h"
@@ -42,6 +43,9 @@ struct Sample {
       logprobs.expect_type(DType::kFloat32);
       logprobs.expect_shape_of(out);
     }
+    // A draw's results may replace its own options, but other draws may read its row.
+    expect_apart(call, out, logits);
+    if (logprobs) expect_apart(call, logprobs, logits);
     const Seeds checked_seeds = seeds.checked(out);
     take_scratch(call, scratch, input, may_filter(options, input));
     call.launch(sampling::SampleParams{input, checked_seeds, rows_of(out, 0), rows_of(logprobs, 0)});
