@@ -163,6 +163,13 @@ def test_empty(backend, rng, shape, options):
     check(backend, normal(rng, shape, "bfloat16"), E4M3, **options)
 
 
+@on(framework="torch")
+def test_no_rows_of_a_huge_width_have_the_scale_of_any_empty_array(backend):
+    huge, small = (backend.array(np.empty((0, 8), np.float16)).view(0, width) for width in (2**58, 8))
+    scales = [backend.numpy(kernrt.quantize(x, "int8", per_tensor=True)[1]) for x in (huge, small)]
+    assert scales[0].item() == scales[1].item()
+
+
 def test_a_name_of_fp8_needs_no_import():
     program = "import kernrt, numpy; print(kernrt.quantize(numpy.ones(2, 'f'), 'float8_e4m3fn')[0])"
     assert fresh_process.python("-c", program).strip() == "[448 448]"

@@ -55,6 +55,8 @@ struct QuantizePerTensor {
     out_scales.expect_type(DType::kFloat32);
     require(out_scales.numel() == 1, "out_scales has shape ", out_scales.shape(), ", expected one element");
     expect_scales_apart(call, out_scales, x);
+    // A GPU runs one row even so, to write the scale, and would step through all of its width.
+    if (shape.rows == 0) shape.width = 0;
     const int64_t scratch_bytes = call.on_gpu() ? quantize::kPartialMaxima * sizeof(float) : 0;
     target.scaling = quantize::Scaling::kPerTensor;
     target.partial_maxima = static_cast<float*>(call.take_scratch(scratch, scratch_bytes));
