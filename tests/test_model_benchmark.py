@@ -10,11 +10,16 @@ from benchmarks.harness import Result, relative_error
 from benchmarks.model.__main__ import BF16_TOLERANCE, FP8_TOLERANCE, compare
 from benchmarks.model.cases import CASES, NORM_EPS, ROPE_THETA, Case, Model
 from benchmarks.model.contender import OWN, PEER, Measured
-from benchmarks.model.frameworks import CuPy, Jax, PyTorch
+from benchmarks.model.frameworks import CuPy, Jax, JaxWithoutGraph, PyTorch
 from benchmarks.model.inputs import make_requests, make_weights
 from benchmarks.model.step import kernrt_step
 
-FRAMEWORKS = {"torch": PyTorch, "jax": Jax, "cupy": CuPy}
+FRAMEWORKS = {"torch": [PyTorch], "jax": [Jax, JaxWithoutGraph], "cupy": [CuPy]}
+RUNNERS = [
+    pytest.param(backend, kind(), id=f"{backend.name}-{kind.__name__}")
+    for backend in BACKENDS
+    for kind in FRAMEWORKS.get(backend.framework, [])
+]
 SMALL = Model(layers=2, hidden=256, mlp=384, qo_heads=4, kv_heads=2, head_dim=64, vocabulary=512)
 SMALL_CASES = [
     Case(requests, 48, requests > 1, is_fp8, SMALL) for is_fp8 in (False, True) for requests in (1, 3)
@@ -59,9 +64,9 @@ def reference_logits(case, device):
 
 
 @pytest.mark.parametrize("case", SMALL_CASES, ids=lambda case: case.name)
-@pytest.mark.parametrize("backend", [b for b in BACKENDS if b.framework in FRAMEWORKS], ids=lambda b: b.name)
-def test_the_step_is_llamas(backend, case):
-    device, framework = "cuda" if backend.on_gpu else "cpu", FRAMEWORKS[backend.framework]()
+@pytest.mark.parametrize(("backend", "framework"), RUNNERS)
+def test_the_step_is_llamas(backend, framework, case):
+    device = "cuda" if backend.on_gpu else "cpu"
     step, inputs = kernrt_step(case), inputs_of(case, device, framework.array)
     outputs = (
         framework.compile(step, *inputs)(2) if backend.on_gpu or backend.framework == "jax" else step(*inputs)

@@ -1,7 +1,7 @@
 """How each framework takes PyTorch's tensors, and turns a step into one launch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -74,6 +74,10 @@ class CuPy(Framework):
 
 
 class Jax(Framework):
+    """XLA makes each call a graph within its own, and kernels of different graphs cannot overlap."""
+
+    compiler_options: Mapping[str, str] = {}
+
     def array(self, tensor: Tensor) -> Array:
         import jax
 
@@ -89,7 +93,7 @@ class Jax(Framework):
     def compile(self, step: Step, weights: Weights, caches: list[Cache], batch: Batch) -> Repeat:
         import jax
 
-        jitted = jax.jit(step, donate_argnames="caches")
+        jitted = jax.jit(step, donate_argnames="caches", compiler_options=dict(self.compiler_options))
 
         def advance() -> Outputs:
             outputs: Outputs = jitted(weights, caches, batch)
@@ -105,6 +109,12 @@ class Jax(Framework):
             return outputs
 
         return repeat
+
+
+class JaxWithoutGraph(Jax):
+    """XLA launches the kernels on its stream, where they overlap."""
+
+    compiler_options: Mapping[str, str] = {"xla_gpu_enable_command_buffer": ""}
 
 
 def _numpy_dtype(tensor: Tensor) -> Any:
