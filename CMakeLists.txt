@@ -1,7 +1,16 @@
-cmake_minimum_required(VERSION 3.26)
+cmake_minimum_required(VERSION 3.25...3.26)
 project(kernrt VERSION 0.1.0 LANGUAGES CXX)
 
-option(KERNRT_STRICT "Fail on warnings, and on spills in plain attention (none on sm_80 and sm_90a)" OFF)
+option(KERNRT_PYTHON "Build for the Python package: add its module and JAX's handler, and use pip's TVM-FFI" OFF)
+option(KERNRT_STRICT "Fail on warnings and on spills in plain attention, and keep the kernels' line numbers" OFF)
+
+if(NOT CMAKE_SYSTEM_NAME STREQUAL "Linux")
+  message(FATAL_ERROR "kernrt needs Linux, and this is ${CMAKE_SYSTEM_NAME}.")
+endif()
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND CMAKE_CXX_COMPILER_VERSION VERSION_LESS 12)
+  message(FATAL_ERROR "kernrt needs GCC 12 or later, and ${CMAKE_CXX_COMPILER} is ${CMAKE_CXX_COMPILER_VERSION}. "
+                      "Name another in CXX, and for a GPU in CUDAHOSTCXX too.")
+endif()
 
 if(NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
@@ -14,28 +23,20 @@ set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)  # so that the library loads without a driver
 
 find_package(Threads REQUIRED)
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+if(KERNRT_PYTHON)
+  cmake_minimum_required(VERSION 3.26)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module Development.SABIModule)
+endif()
 
-# Finds a package without importing it: importing tvm_ffi would import PyTorch.
-function(kernrt_locate_python_package package result)
-  execute_process(
-    COMMAND "${Python_EXECUTABLE}" -c
-            "from importlib.util import find_spec; print(find_spec('${package}').submodule_search_locations[0])"
-    OUTPUT_VARIABLE folder OUTPUT_STRIP_TRAILING_WHITESPACE ERROR_QUIET)
-  if(NOT folder)
-    message(FATAL_ERROR "${Python_EXECUTABLE} lacks ${package}. Install the build requirements in pyproject.toml.")
-  endif()
-  set(${result} "${folder}" PARENT_SCOPE)
-endfunction()
+include(cmake/CudaArchitectures.cmake)
+include(cmake/JobLimit.cmake)
+include(cmake/Requirements.cmake)
 
-kernrt_locate_python_package(tvm_ffi tvm_ffi_folder)
-kernrt_locate_python_package(jaxlib jaxlib_folder)
-kernrt_locate_python_package(nanobind nanobind_folder)
-
+kernrt_require(KERNRT_TVM_FFI_DIR apache-tvm-ffi tvm_ffi "" lib/libtvm_ffi.so)
 add_library(tvm_ffi SHARED IMPORTED)
 set_target_properties(tvm_ffi PROPERTIES
-  IMPORTED_LOCATION "${tvm_ffi_folder}/lib/libtvm_ffi.so"
-  INTERFACE_INCLUDE_DIRECTORIES "${tvm_ffi_folder}/include")
+  IMPORTED_LOCATION "${KERNRT_TVM_FFI_DIR}/lib/libtvm_ffi.so"
+  INTERFACE_INCLUDE_DIRECTORIES "${KERNRT_TVM_FFI_DIR}/include")
 
 # What libkernrt.so and users' libraries both hold. The latter drop the sections that they do not use.
 file(GLOB runtime_sources CONFIGURE_DEPENDS ffi/runtime/*.cc)
@@ -51,11 +52,9 @@ target_compile_definitions(kernrt_runtime PRIVATE KERNRT_USER_LIBRARY)
 
 file(GLOB host_sources CONFIGURE_DEPENDS kernels/*/*.cc ffi/ops/*.cc)
 list(REMOVE_ITEM host_sources ${runtime_sources})
-add_library(kernrt SHARED ${host_sources} $<TARGET_OBJECTS:kernrt_objects> ffi/library.cc ffi/xla_handler.cc)
-set_source_files_properties(ffi/xla_handler.cc PROPERTIES COMPILE_OPTIONS "-isystem${jaxlib_folder}/include")
+add_library(kernrt SHARED ${host_sources} $<TARGET_OBJECTS:kernrt_objects> ffi/library.cc)
 target_compile_definitions(kernrt PRIVATE KERNRT_VERSION="${PROJECT_VERSION}")
 target_link_options(kernrt PRIVATE "LINKER:--version-script=${PROJECT_SOURCE_DIR}/ffi/exports.map" "LINKER:-z,defs")
-set_target_properties(kernrt PROPERTIES INSTALL_RPATH "$ORIGIN/../../tvm_ffi/lib")
 
 foreach(target kernrt kernrt_objects kernrt_runtime)
   target_include_directories(${target} PRIVATE "${PROJECT_SOURCE_DIR}")
@@ -65,26 +64,34 @@ foreach(target kernrt kernrt_objects kernrt_runtime)
   set_target_properties(${target} PROPERTIES POSITION_INDEPENDENT_CODE ON COMPILE_WARNING_AS_ERROR ${KERNRT_STRICT})
 endforeach()
 
-include(cmake/CudaArchitectures.cmake)
+if(KERNRT_PYTHON)
+  kernrt_require(KERNRT_XLA_DIR jaxlib jaxlib /include xla/ffi/api/c_api.h)
+  target_sources(kernrt PRIVATE ffi/xla_handler.cc)
+  set_source_files_properties(ffi/xla_handler.cc PROPERTIES COMPILE_OPTIONS "-isystem${KERNRT_XLA_DIR}")
+
+  kernrt_require(nanobind_ROOT nanobind nanobind /cmake nanobind-config.cmake)
+  find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_ROOT}" NO_DEFAULT_PATH)
+  nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
+                      STABLE_ABI_VERSION 3.11 ffi/python_module.cc)
+  target_link_libraries(_native PRIVATE tvm_ffi)
+endif()
+
 kernrt_find_cuda_archs(cuda_archs)
 if(cuda_archs)
-  if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-    find_program(nvcc nvcc HINTS ENV CUDA_HOME PATHS /usr/local/cuda PATH_SUFFIXES bin NO_CACHE)
-    if(NOT nvcc)
-      message(FATAL_ERROR "Building for sm_${cuda_archs} needs nvcc. Put the CUDA toolkit's bin folder on the PATH, "
-                          "or set KERNRT_CUDA_ARCHS=none for the CPU kernels alone.")
-    endif()
-    set(CMAKE_CUDA_COMPILER "${nvcc}")
-  endif()
   # Machine code only: PTX would compile at first use, and PTX for sm_80 lacks the wait that launch() needs.
   list(TRANSFORM cuda_archs REPLACE "^90$" "90a")
   list(TRANSFORM cuda_archs APPEND "-real" OUTPUT_VARIABLE CMAKE_CUDA_ARCHITECTURES)
-  enable_language(CUDA)
+  kernrt_require_nvcc(nvcc 13)
+  _kernrt_enable_cuda("${nvcc}")
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS 13)
+    message(FATAL_ERROR "kernrt needs nvcc 13 or later, and ${nvcc} is ${CMAKE_CUDA_COMPILER_VERSION}. With no "
+                        "CUDACXX and no CMAKE_CUDA_COMPILER, a fresh build finds or downloads one.")
+  endif()
 
   file(GLOB cuda_sources CONFIGURE_DEPENDS kernels/*/*.cu)
   target_sources(kernrt PRIVATE ${cuda_sources})
-  kernrt_locate_python_package(cutlass_library cutlass_folder)
-  target_include_directories(kernrt SYSTEM PRIVATE "${cutlass_folder}/source/include")
+  kernrt_require(KERNRT_CUTLASS_DIR nvidia-cutlass cutlass_library /source/include cutlass/cutlass.h)
+  target_include_directories(kernrt SYSTEM PRIVATE "${KERNRT_CUTLASS_DIR}")
   file(GLOB hopper_gemm_sources kernels/gemm/hopper_*.cu)
   set_source_files_properties(${hopper_gemm_sources} PROPERTIES
     COMPILE_DEFINITIONS CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED)
@@ -92,38 +99,25 @@ if(cuda_archs)
   list(JOIN arch_names " " arch_names)
   target_compile_definitions(kernrt PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")
   target_compile_definitions(kernrt_objects PRIVATE KERNRT_CUDA_ARCHS="${arch_names}")
-  target_compile_options(kernrt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-lineinfo>")
+  target_compile_options(kernrt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr>")
   # The target is older than enable_language(), so it has missed these.
   set_target_properties(kernrt PROPERTIES
     CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_COMPILER_LAUNCHER "${CMAKE_CUDA_COMPILER_LAUNCHER}")
   if(KERNRT_STRICT)
+    target_compile_options(kernrt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>")
     file(GLOB attention_sources kernels/attention/*.cu)
     list(FILTER attention_sources EXCLUDE REGEX "_(general|fp8)(_sm90)?.cu$")  # .ci/run bounds their few spills
     set_source_files_properties(${attention_sources} PROPERTIES
       COMPILE_OPTIONS "-Xptxas=--warn-on-spills,--warning-as-error")
+  else()
+    # The driver unpacks a file's kernels when the first of them is launched.
+    target_compile_options(kernrt PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:--compress-mode=size;-Xfatbin=-compress-all>")
   endif()
+  kernrt_limit_jobs(kernrt 3072)
   message(STATUS "kernrt: CPU kernels, and CUDA kernels for ${arch_names}")
 else()
+  kernrt_limit_jobs(kernrt 1024)
   message(STATUS "kernrt: CPU kernels only")
 endif()
 
-find_package(nanobind CONFIG REQUIRED PATHS "${nanobind_folder}/cmake" NO_DEFAULT_PATH)
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS BACKEND_MODULE nanobind_backend
-                    STABLE_ABI_VERSION 3.11 ffi/python_module.cc)
-target_link_libraries(_native PRIVATE tvm_ffi)
-
-install(TARGETS kernrt kernrt_runtime LIBRARY DESTINATION lib ARCHIVE DESTINATION lib)
-install(TARGETS _native LIBRARY DESTINATION .)
-install(DIRECTORY ffi/include/ DESTINATION include)
-
-include(CMakePackageConfigHelpers)
-write_basic_package_version_file(kernrtConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
-install(FILES cmake/kernrtConfig.cmake cmake/CudaArchitectures.cmake "${PROJECT_BINARY_DIR}/kernrtConfigVersion.cmake"
-        DESTINATION lib/cmake/kernrt)
-
-# What users' ops and variants of attention are compiled from. None of it is public.
-install(DIRECTORY kernels/common kernels/attention DESTINATION private/kernels)
-install(DIRECTORY kernels/mla DESTINATION private/kernels FILES_MATCHING PATTERN "*.h")
-install(FILES kernels/merge/params.h DESTINATION private/kernels/merge)
-install(DIRECTORY ffi/runtime ffi/ops DESTINATION private/ffi FILES_MATCHING PATTERN "*.h")
-install(FILES ffi/exports.map DESTINATION private/ffi)
+include(cmake/Install.cmake)

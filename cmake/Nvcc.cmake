@@ -1,0 +1,47 @@
+include("${CMAKE_CURRENT_LIST_DIR}/PythonPackages.cmake")
+
+# Sets `result` to the nvcc that the user has named, or else to the first of release `oldest` or later, or else to "".
+# build_backend.py and python/kernrt/_jit/toolchain.py look in the same places.
+function(_kernrt_find_nvcc result oldest)
+  if(CMAKE_CUDA_COMPILER)
+    set(${result} "${CMAKE_CUDA_COMPILER}" PARENT_SCOPE)
+    return()
+  elseif(NOT "$ENV{CUDACXX}" STREQUAL "")
+    set(${result} "$ENV{CUDACXX}" PARENT_SCOPE)
+    return()
+  endif()
+
+  _kernrt_find_in_package(folders nvidia /cu13/bin nvcc)
+  if(NOT "$ENV{CUDA_HOME}" STREQUAL "")
+    list(APPEND folders "$ENV{CUDA_HOME}/bin")
+  endif()
+  string(REPLACE ":" ";" path "$ENV{PATH}")
+  foreach(folder ${folders} ${path} /usr/local/cuda/bin)
+    execute_process(COMMAND "${folder}/nvcc" --version OUTPUT_VARIABLE printed ERROR_QUIET)
+    if(printed MATCHES "release ([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL oldest)
+      set(${result} "${folder}/nvcc" PARENT_SCOPE)
+      return()
+    endif()
+  endforeach()
+  set(${result} "" PARENT_SCOPE)
+endfunction()
+
+# It is a macro because a language cannot be enabled within a function.
+macro(_kernrt_enable_cuda nvcc)
+  if(CMAKE_VERSION VERSION_LESS 3.26)
+    message(FATAL_ERROR "Building for a GPU needs CMake 3.26 or later, which `pip install cmake` brings. "
+                        "This is ${CMAKE_VERSION}.")
+  endif()
+  if("$ENV{CUDACXX}" STREQUAL "" AND NOT CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER "${nvcc}" CACHE FILEPATH "The CUDA compiler" FORCE)
+  endif()
+  # PyPI's nvcc looks for its runtime in lib64, and has it in lib.
+  get_filename_component(_kernrt_cuda_libraries "${nvcc}/../../lib" ABSOLUTE)
+  if(EXISTS "${_kernrt_cuda_libraries}/libcudart_static.a")
+    string(APPEND CMAKE_CUDA_FLAGS_INIT " -L\"${_kernrt_cuda_libraries}\"")
+    if(CMAKE_CUDA_FLAGS)
+      string(APPEND CMAKE_CUDA_FLAGS " -L\"${_kernrt_cuda_libraries}\"")
+    endif()
+  endif()
+  enable_language(CUDA)
+endmacro()
