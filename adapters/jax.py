@@ -13,6 +13,9 @@ import numpy as np
 from kernrt._declarations import Declaration, Fresh, Handle
 from kernrt._library import LIBRARY, native
 from kernrt.adapters._dtypes import dlpack_dtype
+from kernrt.adapters._versions import require
+
+require("JAX", jax.__version__, oldest=(0, 10))
 
 jax.ffi.register_ffi_target("kernrt", jax.ffi.pycapsule(LIBRARY.kernrt_xla_cpu), platform="cpu")
 jax.ffi.register_ffi_target("kernrt", jax.ffi.pycapsule(LIBRARY.kernrt_xla_cuda), platform="CUDA")

@@ -7,9 +7,9 @@ import torch
 
 from kernrt._declarations import Declaration, Fresh, watch_ops
 from kernrt._library import native
+from kernrt.adapters._versions import require
 
-if not hasattr(torch.Tensor, "__dlpack_c_exchange_api__"):
-    raise ImportError(f"kernrt needs PyTorch 2.11 or later, and found {torch.__version__}")
+require("PyTorch", torch.__version__, oldest=(2, 11))
 
 _SCHEMA_TYPES = {"int": "SymInt", "float": "float", "bool": "bool", "text": "str"}
 # Other subclasses, such as fake tensors, may have no memory of their own.
