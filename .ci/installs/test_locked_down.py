@@ -10,7 +10,8 @@ from commands import run, unshare
 # The marked tests, and others for the ops that those skip on a CPU. Variants need a compiler.
 CHOSEN = (
     "sanitizer or test_every_framework or test_add_rmsnorm or test_merge_states or test_negative_strides"
-    " or test_one_request_without_a_plan or test_filters.py or test_from_probabilities"
+    " or test_one_request_without_a_plan or test_certain_and_empty_rows or test_views_in_place"
+    " or test_top_k_of_views or test_from_probabilities"
 )
 EVERY_OP = ["-k", CHOSEN, "--ignore-glob=*variant*", "--ignore-glob=*jit*"]
 
