@@ -4,7 +4,6 @@ import contextlib
 
 import numpy as np
 import pytest
-from row_checks import UNIT, assert_rounded
 
 import kernrt
 from backends import BACKENDS, DTYPES, FP8_DTYPES, ROUNDING
@@ -14,6 +13,7 @@ from reference import activation as gates
 from reference import gemm as products
 from reference import moe as reference
 from reference import quantize as quantising
+from row_checks import UNIT, assert_rounded
 
 E4M3 = "float8_e4m3fn"
 BLOCK = (128, 128)

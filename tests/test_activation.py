@@ -2,11 +2,11 @@ from functools import partial
 
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 import kernrt
 from backends import normal, on
 from reference import activation as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 SHAPES = [
     ("bfloat16", (3, 2 * 14336)),

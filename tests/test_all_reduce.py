@@ -2,13 +2,13 @@
 
 import numpy as np
 import pytest
-from row_checks import assert_same_bits
-from test_norm import assert_normalised
 
 from backends import BACKENDS, DTYPES, normal
 from ranks import World
 from reference.all_reduce import all_reduce
 from reference.norm import add_rmsnorm
+from row_checks import assert_same_bits
+from test_norm import assert_normalised
 
 # NumPy on the CPU, and PyTorch on a GPU.
 pytestmark = pytest.mark.parametrize(

@@ -2,15 +2,15 @@
 
 import numpy as np
 import pytest
-from row_checks import assert_same_bits
-from test_c import build, on_each_device
-from test_norm import assert_normalised
 
 import native_programs
 from backends import BACKENDS, normal
 from ranks import in_processes
 from reference.all_reduce import all_reduce
 from reference.norm import add_rmsnorm
+from row_checks import assert_same_bits
+from test_c import build, on_each_device
+from test_norm import assert_normalised
 
 
 def own_device(backend):

@@ -4,9 +4,9 @@ import inspect
 import runpy
 
 import numpy as np
-from doc_pages import ROOT
 
 import kernrt
+from doc_pages import ROOT
 
 GENERATOR = runpy.run_path(str(ROOT / "docs" / "generate_api.py"))
 MEMBERS = {name: member for _, name, member in GENERATOR["public_members"]()}

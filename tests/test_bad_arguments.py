@@ -3,13 +3,13 @@
 from contextlib import ExitStack
 
 import pytest
+
+import kernrt
+from backends import BACKENDS
 from bad_arguments.devices import Cpu, Gpu
 from bad_arguments.native_calls import dry_run
 from bad_arguments.search import search
 from bad_arguments.valid_calls import valid_calls
-
-import kernrt
-from backends import BACKENDS
 from kernrt._declarations import OPS
 
 SEED = 0

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from row_checks import Padded, assert_same_bits, huge_zeros
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import bits as reference
+from row_checks import Padded, assert_same_bits, huge_zeros
 
 both_orders = pytest.mark.parametrize("bitorder", ["big", "little"])
 

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from drafts import assert_equal, make_parents, moved, run
-from row_checks import Padded
 
 import kernrt
 from backends import ROUNDING, normal, on
+from drafts import assert_equal, make_parents, moved, run
 from reference import speculation as reference
+from row_checks import Padded
 
 
 def build(backend, *arrays, **options):

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from row_checks import Padded, assert_same_bits, huge_zeros
 
 import kernrt
 from backends import DTYPES, FP8_DTYPES, normal, on
 from reference import cache as reference
+from row_checks import Padded, assert_same_bits, huge_zeros
 
 STORED_DTYPES = DTYPES | FP8_DTYPES
 

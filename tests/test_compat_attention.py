@@ -8,6 +8,8 @@ from backends import on
 pytest.importorskip("torch")
 
 import torch
+
+import kernrt.compat.flashinfer as flashinfer
 from compat_steps import (
     DIM,
     HEADS,
@@ -25,8 +27,6 @@ from compat_steps import (
     values,
     workspace,
 )
-
-import kernrt.compat.flashinfer as flashinfer
 
 pytestmark = on(framework="torch")
 

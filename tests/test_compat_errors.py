@@ -10,6 +10,8 @@ from backends import Torch
 pytest.importorskip("torch")
 
 import torch
+
+import kernrt.compat.flashinfer as flashinfer
 from compat_steps import (
     HEADS,
     PAGE_SIZE,
@@ -21,8 +23,6 @@ from compat_steps import (
     latent_arguments,
     workspace,
 )
-
-import kernrt.compat.flashinfer as flashinfer
 
 CPU = Torch()
 WORKSPACE, ANY = workspace(CPU), torch.zeros(1)

@@ -8,6 +8,8 @@ from backends import on
 pytest.importorskip("torch")
 
 import torch
+
+import kernrt.compat.flashinfer as flashinfer
 from compat_steps import (
     HEADS,
     PAGE_SIZE,
@@ -19,8 +21,6 @@ from compat_steps import (
     latent_arguments,
     workspace,
 )
-
-import kernrt.compat.flashinfer as flashinfer
 
 # The first has the most queries and the fewest keys.
 KV_LENS = [[12, 12, 16], [1, 300, 45], [0, 17, 700]]

@@ -7,9 +7,9 @@ import re
 from pathlib import Path
 
 import pytest
-from compat_signatures import SIGNATURES, TOP_LEVEL
 
 import fresh_process
+from compat_signatures import SIGNATURES, TOP_LEVEL
 
 pytest.importorskip("torch")
 

@@ -2,21 +2,21 @@
 
 import numpy as np
 import pytest
+
+from backends import normal, on
+from gemm_problems import assert_stored, values_of
+from reference import activation, bits, gemm, merge, norm, rope
 from row_checks import UNIT, assert_rounded, assert_same_bits
 from test_activation import FLUSHED
 from test_norm import assert_normalised
 from test_rope import assert_rotated
 
-from backends import normal, on
-from gemm_problems import assert_stored, values_of
-from reference import activation, bits, gemm, merge, norm, rope
-
 pytest.importorskip("torch")
 
 import torch
-from compat_steps import PAGE_SIZE, LatentStep, Step, indices, indptr_of, workspace
 
 import kernrt.compat.flashinfer as flashinfer
+from compat_steps import PAGE_SIZE, LatentStep, Step, indices, indptr_of, workspace
 
 pytestmark = on(framework="torch")
 

@@ -10,8 +10,8 @@ from reference.sampling import Row, shares
 pytest.importorskip("torch")
 
 import torch
-from compat_steps import indices
 
+from compat_steps import indices
 from kernrt.compat.flashinfer import sampling
 
 pytestmark = on(framework="torch")

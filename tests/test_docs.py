@@ -3,13 +3,13 @@
 import re
 from types import SimpleNamespace
 
-import doc_pages
 import pytest
-from doc_pages import PAGES, links_of, program_of, sections_of
 
+import doc_pages
 import fresh_process
 import kernrt
 from backends import BACKENDS
+from doc_pages import PAGES, links_of, program_of, sections_of
 
 torch = pytest.importorskip("torch")
 from doc_fragments import FRAGMENTS  # noqa: E402 (it needs PyTorch)

@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from row_checks import Padded, assert_rounded, assert_same_bits
-from sampling_rows import FILTERS, filters_by_row, make_logits, make_probs, moved, options_of
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import sampling as reference
+from row_checks import Padded, assert_rounded, assert_same_bits
+from sampling_rows import FILTERS, filters_by_row, make_logits, make_probs, moved, options_of
 
 each_size = pytest.mark.parametrize(
     ("dtype", "vocabulary"), [("float32", 66_000), ("bfloat16", 20_001), ("float16", 300)]

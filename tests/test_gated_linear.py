@@ -38,6 +38,7 @@ def assert_like_two_ops(backend, problem, layout=PADDED, activation="silu", inte
     assert result.tobytes() == expected.tobytes(), f"{problem} {layout} {activation} {overrides}"
 
 
+@pytest.mark.sanitizer
 def test_against_float64(backend):
     problem = Problem("bfloat16", 5, 48, 16, exact=True)
     x, weight, bias = (problem.arrays[name].astype(np.float64) for name in ("x", "weight", "bias"))

@@ -4,7 +4,6 @@ import itertools
 
 import numpy as np
 import pytest
-from row_checks import assert_same_bits
 
 import kernrt
 from backends import DTYPES, on
@@ -24,6 +23,7 @@ from gemm_problems import (
     with_negative_strides,
 )
 from reference import gemm as reference
+from row_checks import assert_same_bits
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES)
 each_transposition = pytest.mark.parametrize(

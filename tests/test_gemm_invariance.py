@@ -2,11 +2,11 @@
 
 import numpy as np
 import pytest
-from row_checks import assert_same_bits
 
 import kernrt
 from backends import DTYPES
 from gemm_problems import DENSE, MAIN_KINDS, Held, Problem, each_kernel, values_of
+from row_checks import assert_same_bits
 
 # Integer sums have no order.
 each_rounding_kind = pytest.mark.parametrize("kind", [kind for kind in MAIN_KINDS if kind != "int8-sums"])

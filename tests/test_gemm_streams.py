@@ -5,13 +5,13 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from row_checks import assert_same_bits
-from test_streams import PRESENT, STREAMS
 
 import fresh_process
 import kernrt
 from gemm_problems import DENSE, MAIN_KINDS, Problem, blank, each_main_kind, on_kernels, values_of
 from kernrt._gemm import overridden
+from row_checks import assert_same_bits
+from test_streams import PRESENT, STREAMS
 
 
 def replay_each(backend, streams, problems):

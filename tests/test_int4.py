@@ -1,12 +1,12 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from row_checks import Padded, assert_same_bits
 
 import fresh_process
 import kernrt
 from backends import BACKENDS, DTYPES, normal, on
 from reference import int4 as reference
+from row_checks import Padded, assert_same_bits
 
 both_dtypes = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 # Experts, K, N and groups.

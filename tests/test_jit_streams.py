@@ -4,11 +4,11 @@ import gc
 
 import numpy as np
 import pytest
-from test_streams import PRESENT, STREAMS
 
 import fresh_process
 import user_ops
 from backends import normal
+from test_streams import PRESENT, STREAMS
 
 pytestmark = pytest.mark.parametrize("backend", PRESENT.values(), ids=list(PRESENT))
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 import kernrt
 from backends import normal, on
 from reference import norm as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 
 def assert_normalised(actual, x, weight, bias, eps=1e-5):

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from row_checks import huge_zeros
 
 from gemm_problems import (
     DENSE,
@@ -17,6 +16,7 @@ from gemm_problems import (
     on_kernels,
     with_negative_strides,
 )
+from row_checks import huge_zeros
 
 
 def each_form(kind):

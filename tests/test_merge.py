@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits, huge_zeros
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import merge as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits, huge_zeros
 
 
 def two_states(rng, shape, dtype):

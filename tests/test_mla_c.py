@@ -1,6 +1,5 @@
-from test_c import build, on_each_device
-
 import native_programs
+from test_c import build, on_each_device
 
 
 @on_each_device

@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from row_checks import Padded, huge_zeros
 
 import kernrt
 from attention_batches import E4M3, E5M2, STORAGE
@@ -10,6 +9,7 @@ from attention_paths import each_kernel
 from backends import normal, on
 from mla_batches import LatentBatch, parts
 from reference import cache as reference
+from row_checks import Padded, huge_zeros
 
 
 def appended(rows, cache, slots, scale=1.0):

@@ -2,14 +2,14 @@
 
 import numpy as np
 import pytest
-from test_attention_compiled import compile_once  # noqa: F401
-from test_streams import PRESENT, STREAMS
 
 import fresh_process
 import kernrt
 from attention_batches import E4M3
 from backends import BACKENDS, on
 from mla_batches import LatentBatch, moved, parts
+from test_attention_compiled import compile_once  # noqa: F401
+from test_streams import PRESENT, STREAMS
 
 # kv_lens and qo_lens. The second step has the shapes of the first, and other values in every array.
 STEPS = [([300, 70, 9], [1, 4, 3]), ([65, 200, 130], [5, 1, 2])]

@@ -7,11 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
-from test_attention_invariance import Prompt, decodes, others
 
 from attention_batches import E4M3, E5M2
 from attention_paths import assert_same_bits, each_gpu_kernel, each_kernel
 from mla_batches import LatentBatch
+from test_attention_invariance import Prompt, decodes, others
 
 
 class LatentPrompt(Prompt):

@@ -2,6 +2,11 @@
 
 import numpy as np
 import pytest
+
+import kernrt
+from backends import DTYPES, ROUNDING, on
+from kernrt._library import INSTALL_FOLDER
+from kernrt._moe import overridden
 from moe_layers import (
     KINDS,
     PROJECTIONS,
@@ -15,11 +20,6 @@ from moe_layers import (
     random_ids,
 )
 from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
-
-import kernrt
-from backends import DTYPES, ROUNDING, on
-from kernrt._library import INSTALL_FOLDER
-from kernrt._moe import overridden
 
 sanitized = pytest.mark.sanitizer
 

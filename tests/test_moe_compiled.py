@@ -5,14 +5,14 @@ from functools import partial
 
 import numpy as np
 import pytest
-from moe_layers import Layer, each_main_kind, each_path, moved
-from row_checks import assert_same_bits
-from test_gemm_compiled import compiled
-from test_streams import PRESENT, STREAMS
 
 import fresh_process
 import kernrt
 from backends import BACKENDS, on
+from moe_layers import Layer, each_main_kind, each_path, moved
+from row_checks import assert_same_bits
+from test_gemm_compiled import compiled
+from test_streams import PRESENT, STREAMS
 
 _COMPILING = [backend for backend in BACKENDS if backend.framework in ("torch", "jax")]
 with_compilers = pytest.mark.parametrize(

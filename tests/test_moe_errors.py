@@ -4,11 +4,11 @@ import re
 
 import numpy as np
 import pytest
-from moe_layers import E4M3, Layer, moved, on_a_gpu
 
 import kernrt
 from backends import DTYPES, FP8_DTYPES
 from kernrt._moe import overridden
+from moe_layers import E4M3, Layer, moved, on_a_gpu
 
 
 def of(dtype, *shape):

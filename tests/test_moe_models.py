@@ -5,10 +5,10 @@ from functools import cache
 
 import numpy as np
 import pytest
-from test_streams import PRESENT, STREAMS
 
 import kernrt
 from backends import DTYPES, ROUNDING, Backend
+from test_streams import PRESENT, STREAMS
 
 torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")

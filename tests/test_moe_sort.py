@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
-from moe_layers import each_device, random_ids
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 import kernrt
 from backends import DTYPES, FP8_DTYPES, normal, on
+from moe_layers import each_device, random_ids
 from reference import moe as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 sanitized = pytest.mark.sanitizer
 

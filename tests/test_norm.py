@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import norm as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 # Part of a warp, an odd width, two and four packs a thread, and too wide for registers.
 CASES = [

@@ -2,12 +2,12 @@ import itertools
 
 import numpy as np
 import pytest
-from row_checks import Padded
 
 import fresh_process
 import kernrt
 from backends import BACKENDS, on
 from reference import pages as reference
+from row_checks import Padded
 
 INT32_MAX = 2**31 - 1
 

@@ -3,13 +3,13 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits, huge_zeros
 
 import kernrt
 import native_programs
 from backends import DTYPES, FP8_DTYPES, ROUNDING, normal, on
 from reference import cache, norm, rope
 from reference import qkv as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits, huge_zeros
 
 STORED_DTYPES = DTYPES | FP8_DTYPES
 LLAMA3 = {"theta": 5e5, "rope_scale": 8.0, "original_context": 8192}

@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
-from row_checks import Padded, huge_zeros
 
 import fresh_process
 import kernrt
 from backends import DTYPES, FP8_DTYPES, normal, on
 from reference import quantize as reference
+from row_checks import Padded, huge_zeros
 
 STORED = {**FP8_DTYPES, "int8": np.int8}
 E4M3 = "float8_e4m3fn"

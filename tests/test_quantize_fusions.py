@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_same_bits
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import activation, norm
 from reference import quantize as reference
+from row_checks import UNIT, Padded, assert_same_bits
 
 E4M3 = "float8_e4m3fn"
 

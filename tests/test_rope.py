@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import rope as reference
+from row_checks import UNIT, Padded, assert_rounded, assert_same_bits
 
 
 def assert_rotated(actual, x, positions, rotations, dtype, interleave=False):

@@ -2,12 +2,12 @@ import gc
 
 import numpy as np
 import pytest
-from row_checks import UNIT, Padded, assert_same_bits, huge_zeros
-from test_streams import PRESENT, STREAMS
 
 import kernrt
 from backends import DTYPES, normal, on
 from reference import route as reference
+from row_checks import UNIT, Padded, assert_same_bits, huge_zeros
+from test_streams import PRESENT, STREAMS
 
 DEEPSEEK = {"scoring": "sigmoid", "renormalize": True, "num_groups": 8, "top_groups": 4, "scale": 2.5}
 NAN, INF = np.nan, np.inf

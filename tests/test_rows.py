@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from numpy.lib.stride_tricks import as_strided
-from row_checks import assert_same_bits, huge_zeros
 
 import kernrt
 import native_programs
 from backends import DTYPES, normal, on
+from row_checks import assert_same_bits, huge_zeros
 
 
 @pytest.mark.parametrize("program", ["row_launches", "quantize_launches"])

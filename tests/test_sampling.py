@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from chi_squared import assert_distributed
-from row_checks import Padded
-from sampling_rows import FILTERS, filters_by_row, make_logits, make_probs, moved, options_of
 
 import kernrt
 from backends import DTYPES, normal, on
+from chi_squared import assert_distributed
 from reference import sampling as reference
+from row_checks import Padded
+from sampling_rows import FILTERS, filters_by_row, make_logits, make_probs, moved, options_of
 
 
 def sample(backend, logits, **options):

@@ -4,12 +4,12 @@ import gc
 
 import numpy as np
 import pytest
-from drafts import assert_equal, make_chain, make_tree, moved
-from test_streams import PRESENT, STREAMS
 
 import kernrt
 from backends import on
+from drafts import assert_equal, make_chain, make_tree, moved
 from reference import speculation as reference
+from test_streams import PRESENT, STREAMS
 
 
 def speculate(chain, tree, target_ids, prefix_lens, offset):

@@ -4,10 +4,10 @@ import re
 from collections import defaultdict
 
 import numpy as np
-from doc_pages import PAGES
 
 import kernrt
 from backends import DTYPES, FP8_DTYPES
+from doc_pages import PAGES
 
 TRIED = {
     "fp16": np.float16,

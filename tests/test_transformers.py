@@ -5,12 +5,12 @@ import re
 from collections import Counter
 
 import pytest
-from transformers_models import DECODERS, WINDOW, Models, torch, transformers
 
 import generate
 import kernrt
 import native_programs
 from backends import on
+from transformers_models import DECODERS, WINDOW, Models, torch, transformers
 
 MODEL = os.environ.get("KERNRT_TEST_MODEL", generate.DEFAULT_MODEL)
 on_torch = on(framework="torch")

@@ -1,10 +1,10 @@
 """Transformers' models with kernrt's attention, under torch.compile."""
 
 import pytest
-from test_transformers import additive, random_mask, real_logits
-from transformers_models import Models, torch, transformers
 
 from backends import on
+from test_transformers import additive, random_mask, real_logits
+from transformers_models import Models, torch, transformers
 
 
 @pytest.fixture

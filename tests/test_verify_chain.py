@@ -1,12 +1,12 @@
 import numpy as np
 import pytest
-from chi_squared import assert_distributed
-from drafts import Language, assert_equal, draw_from, make_chain, moved, peaked, run
-from row_checks import Padded
 
 import kernrt
 from backends import DTYPES, on
+from chi_squared import assert_distributed
+from drafts import Language, assert_equal, draw_from, make_chain, moved, peaked, run
 from reference import speculation as reference
+from row_checks import Padded
 
 
 def verify(backend, *arrays, **options):

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+
 from commands import CACHED_WHEEL, ROOT, new_python, pip, run, unpacked
 
 

@@ -5,6 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
+
 from commands import run, unshare
 
 # The marked tests, and others for the ops that those skip on a CPU. Variants need a compiler.

@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+
 from commands import pip, run
 
 # Both accept this TVM-FFI. Of their other requirements, these are what an import needs beyond `.venv`.

@@ -15,7 +15,7 @@ namespace {
 #else
   fail(ErrorKind::kRuntime,
        "the arrays are on a GPU, and this build has the CPU kernels only. Rebuild in kernrt's source folder, "
-       "with nvcc on the PATH and your GPU's architecture: KERNRT_CUDA_ARCHS=90 pip install .");
+       "with your GPU's architecture: KERNRT_CUDA_ARCHS=90 pip install .");
 #endif
 }
 
