@@ -42,7 +42,6 @@ class ProductLaunches {
 
   // From the innermost outwards.
   void add(const ProductAxis& axis);
-  bool is_one_matrix() const { return count_ == 0; }
   void launch(const Call& call);
 
  private:
