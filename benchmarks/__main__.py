@@ -1,11 +1,9 @@
 """`python -m benchmarks`: check and time the suites, print their tables, and write JSON."""
 
 import argparse
-import json
 import re
 import sys
 from collections.abc import Iterator
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -59,12 +57,10 @@ def main() -> int:
     rows: list[dict[str, Any]] = []
     faults = []
     for suite, case, results in measure(options):
-        by_contender = {name: asdict(result) for name, result in results.items()}
-        rows.append({"suite": suite, "case": case.name, "floor_us": case.floor_us, "results": by_contender})
+        rows.append(report.record(suite, case.name, case.floor_us, results))
         if options.json:
             # After every row, so that a run which is cut short keeps what it measured.
-            document = {"machine": report.describe_machine(), "rows": rows}
-            options.json.write_text(json.dumps(document, indent=1) + "\n")
+            report.write_json(options.json, rows)
         own = results.get(KERNRT)
         if own is not None and not own.is_right:
             faults.append(f"{case.name}: {own.traceback or own.failure or f'wrong by {own.error}'}")

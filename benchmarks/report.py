@@ -1,8 +1,12 @@
-"""Results as a Markdown table, and the machine that they came from."""
+"""Results as a Markdown table or JSON, and the machine that they came from."""
 
+import json
 import platform
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -23,6 +27,15 @@ def describe_machine() -> dict[str, str]:
     }
     used = [name for name in ("flashinfer", "cupy") if name in sys.modules]
     return versions | {name: sys.modules[name].__version__ for name in used}
+
+
+def record(suite: str, name: str, floor_us: float | None, results: Mapping[str, Result]) -> dict[str, Any]:
+    by_contender = {contender: asdict(result) for contender, result in results.items()}
+    return {"suite": suite, "case": name, "floor_us": floor_us, "results": by_contender}
+
+
+def write_json(path: Path, records: Sequence[dict[str, Any]]) -> None:
+    path.write_text(json.dumps({"machine": describe_machine(), "rows": records}, indent=1) + "\n")
 
 
 def header(titles: Sequence[str]) -> str:

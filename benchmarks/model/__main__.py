@@ -1,12 +1,10 @@
 """`python -m benchmarks.model`: time a whole step from each framework, beside FlashInfer and cuBLAS."""
 
 import argparse
-import json
 import multiprocessing
 import re
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import asdict
 from pathlib import Path
 
 import torch
@@ -85,17 +83,8 @@ def main() -> int:
         own, peer = (results.get(name, Result()).us for name in (OWN, PEER))
         print(report.row(case.name, case.floor_us, results.values(), peer / own if own and peer else None))
     if options.json:
-        records = [
-            {
-                "suite": "model",
-                "case": case.name,
-                "floor_us": case.floor_us,
-                "results": {name: asdict(result) for name, result in results.items()},
-            }
-            for case, results in rows
-        ]
-        document = {"machine": report.describe_machine(), "rows": records}
-        options.json.write_text(json.dumps(document, indent=1) + "\n")
+        records = [report.record("model", case.name, case.floor_us, results) for case, results in rows]
+        report.write_json(options.json, records)
     # A missing framework or peer is no fault, and has no traceback.
     return any(
         result.traceback or (result.us and not result.is_right)
