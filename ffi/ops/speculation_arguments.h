@@ -1,7 +1,7 @@
 // What the checks of build_tree, verify_chain and verify_tree share.
 #pragma once
 
-#include "ffi/runtime/call.h"
+#include "ffi/ops/apart.h"
 #include "kernels/speculation/params.h"
 
 namespace kernrt::ffi {
@@ -30,15 +30,11 @@ inline void check_parent(int64_t parent, int32_t request, int32_t node) {
           node == 0 ? ", expected -1 for the root" : ", expected an earlier node, or -1 for padding");
 }
 
-// Call lets an output be the very same view as an input, but here a thread reads what others would write.
 inline void expect_all_apart(const Call& call, std::initializer_list<Tensor> outputs,
                              std::initializer_list<Tensor> inputs) {
-  if (call.is_dry_run()) return;
   for (const Tensor& output : outputs) {
-    for (const Tensor& input : inputs) {
-      require(!output || !input || !certainly_overlap(output, input), output.name(),
-              " is written, and overlaps ", input.name(), "; expected separate memory");
-    }
+    if (!output) continue;
+    for (const Tensor& input : inputs) expect_apart(call, output, input);
   }
 }
 
