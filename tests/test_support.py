@@ -138,6 +138,8 @@ CALLS = {
     ("gemm", "Operands"): lambda z: kernrt.gemm(z(1, 128), z(128, 16)),
     ("linear", "Operands"): lambda z: kernrt.linear(z(1, 128), z(16, 128)),
     ("linear", INT4): lambda z: kernrt.linear(z(1, 128), z.i32(16, 16), **int4(z)),
+    ("gated_linear", "Operands"): lambda z: kernrt.gated_linear(z(1, 128), z(16, 128)),
+    ("gated_linear", INT4): lambda z: kernrt.gated_linear(z(1, 128), z.i32(16, 16), **int4(z)),
     ("grouped_linear", "Operands"): lambda z: kernrt.grouped_linear(z(1, 128), z(1, 16, 128), z.ints(0, 1)),
     ("grouped_linear", INT4): lambda z: kernrt.grouped_linear(
         z(1, 128), z.i32(1, 16, 16), z.ints(0, 1), **int4(z, 1)

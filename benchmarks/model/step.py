@@ -48,7 +48,7 @@ def kernrt_step(case: Case) -> Step:
                 x, _ = kernrt.quantize(x, FP8, scale=layer.attention_out.input_scale)
             x = _project(x, layer.attention_out)
             x, residual = _add_and_norm(x, residual, layer.mlp_norm, layer.gate_up)
-            x = _project(_gate(_project(x, layer.gate_up), layer.down), layer.down)
+            x = _project(_project_and_gate(x, layer.gate_up, layer.down), layer.down)
         x, _ = _add_and_norm(x, residual, weights.final_norm, weights.head)
         logits = _project(x[-case.requests :], weights.head)
         return Outputs(kernrt.sample(logits, seed=0, temperature=0.0), logits, updated)
@@ -72,7 +72,7 @@ def _add_and_norm(x: Array | None, residual: Array, weight: Array, feeds: Projec
     return x, residual
 
 
-def _gate(x: Array, feeds: Projection) -> Array:
+def _project_and_gate(x: Array, by: Projection, feeds: Projection) -> Array:
     if feeds.input_scale is None:
-        return kernrt.silu_and_mul(x)
-    return kernrt.gate_and_quantize(x, FP8, scale=feeds.input_scale)[0]
+        return kernrt.gated_linear(x, by.weight)
+    return kernrt.gate_and_quantize(_project(x, by), FP8, scale=feeds.input_scale)[0]

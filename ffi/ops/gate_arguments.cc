@@ -10,7 +10,7 @@ void GateArguments::declare_x(Declaration& op) const {
   op.input("x", x, "[..., 2 * width], float16, bfloat16 or float32").rowwise();
 }
 
-void GateArguments::declare_options(Declaration& op) const {
+void GateOptions::declare_options(Declaration& op) const {
   op.option("alpha", alpha, "the slope of clamped_swiglu's sigmoid");
   op.option("limit", limit, "clamped_swiglu's bound on gate, and on the magnitude of up");
   op.option("interleave", interleave, "whether gates and ups take turns, rather than fill half a row each");
@@ -28,18 +28,21 @@ RowShape GateArguments::checked_shape(const Tensor& out) const {
 }
 
 activation::GateInput GateArguments::input(activation::Function function) const {
-  require(std::isfinite(static_cast<float>(alpha)), "alpha is ", alpha, ", expected a finite number");
-  require(limit >= 0, "limit is ", limit, ", expected 0 or more");
-  return {function,       interleave,   static_cast<float>(alpha), static_cast<float>(limit),
-          x.size(-1) / 2, rows_of(x, 1)};
+  return GateOptions::input(function, x.size(-1) / 2, rows_of(x, 1));
 }
 
-activation::Function GateArguments::checked_function(std::string_view function) const {
+activation::GateInput GateOptions::input(activation::Function function, int64_t width, const Rows& x) const {
+  require(std::isfinite(static_cast<float>(alpha)), "alpha is ", alpha, ", expected a finite number");
+  require(limit >= 0, "limit is ", limit, ", expected 0 or more");
+  return {function, interleave, static_cast<float>(alpha), static_cast<float>(limit), width, x};
+}
+
+activation::Function GateOptions::checked_function(std::string_view function) const {
   using enum activation::Function;
   if (function == "clamped_swiglu") return kClampedSwiglu;
   require(function == "silu" || function == "gelu" || function == "gelu_tanh", "activation is '", function,
           "', expected 'silu', 'gelu', 'gelu_tanh' or 'clamped_swiglu'");
-  const GateArguments unset;
+  const GateOptions unset;
   require(alpha == unset.alpha && limit == unset.limit, alpha == unset.alpha ? "limit" : "alpha",
           " is given and activation is '", function, "', expected it only with 'clamped_swiglu'");
   return function == "silu" ? kSilu : function == "gelu" ? kGelu : kGeluTanh;

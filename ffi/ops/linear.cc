@@ -33,10 +33,7 @@ struct Linear : LinearArguments {
 
     ProductLaunches launches(params);
     for (int axis = x.ndim() - 3; axis >= 0; --axis) {
-      ProductAxis leading{x.size(axis), {}};
-      leading.strides[ProductAxis::kX] = x.stride(axis) * x.element_bytes();
-      leading.strides[ProductAxis::kXScale] = params.x_scale ? factor_stride(x_scales, axis) : 0;
-      leading.strides[ProductAxis::kOut] = out.stride(axis);
+      ProductAxis leading = leading_axis(params, axis, out.stride(axis));
       if (axis == x.ndim() - 3) {
         leading.strides[ProductAxis::kWeight] = params.weight.matrix_bytes;
         leading.strides[ProductAxis::kWeightScale] = params.weight_scale.matrix_stride;

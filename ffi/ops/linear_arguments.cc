@@ -124,7 +124,7 @@ void LinearArguments::declare_factors(Declaration& op, const char* bias_doc, boo
   options.declare(op);
 }
 
-gemm::Params LinearArguments::checked(const Call& call) const {
+gemm::Params LinearArguments::checked(const Call& call, int columns_per_result) const {
   gemm::Params params;
   read_operands(call, params);
   if (params.weight.element == Element::kInt4) {
@@ -140,12 +140,20 @@ gemm::Params LinearArguments::checked(const Call& call) const {
     }
   }
   params.bias = checked_bias(params.columns);
-  read_output(params);
+  read_output(params, params.columns / columns_per_result);
   options.apply(params);
   for (const Tensor* input : {&x, &weight, &bias, &x_scales, &weight_scales, &weight_zero}) {
     expect_apart(call, out, *input);
   }
   return params;
+}
+
+ProductAxis LinearArguments::leading_axis(const gemm::Params& params, int axis, int64_t out_stride) const {
+  ProductAxis leading{x.size(axis), {}};
+  leading.strides[ProductAxis::kX] = x.stride(axis) * x.element_bytes();
+  leading.strides[ProductAxis::kXScale] = params.x_scale ? factor_stride(x_scales, axis) : 0;
+  leading.strides[ProductAxis::kOut] = out_stride;
+  return leading;
 }
 
 void LinearArguments::read_operands(const Call& call, gemm::Params& params) const {
@@ -178,7 +186,7 @@ void LinearArguments::read_operands(const Call& call, gemm::Params& params) cons
   if (weight.ndim() == 3) params.weight.matrix_bytes = weight.stride(0) * weight.element_bytes();
 }
 
-void LinearArguments::read_output(gemm::Params& params) const {
+void LinearArguments::read_output(gemm::Params& params, int32_t width) const {
   Element element = Element::kInt32;
   if (!same_type(out.dtype(), kInt32)) {
     element = element_of(out.float_type());
@@ -187,9 +195,9 @@ void LinearArguments::read_output(gemm::Params& params) const {
          "out has dtype int32, expected float16, bfloat16 or float32 unless x is int8 with no scales and no "
          "bias");
   }
-  require(out.ndim() > 0 && has_leading_axes_of(out, 1, x, 1) && out.size(-1) == params.columns,
-          "out has shape ", out.shape(), ", expected the leading axes of x, ",
-          Dims{x.shape().values, x.ndim() - 1}, ", and then ", params.columns);
+  require(out.ndim() > 0 && has_leading_axes_of(out, 1, x, 1) && out.size(-1) == width, "out has shape ",
+          out.shape(), ", expected the leading axes of x, ", Dims{x.shape().values, x.ndim() - 1},
+          ", and then ", width);
   out.expect_dense_rows();
   params.out = {out.data(), element, 0, out.ndim() > 1 ? out.stride(-2) : 0};
 }

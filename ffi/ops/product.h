@@ -42,6 +42,7 @@ class ProductLaunches {
 
   // From the innermost outwards.
   void add(const ProductAxis& axis);
+  bool is_one_matrix() const { return count_ == 0; }
   void launch(const Call& call);
 
  private:

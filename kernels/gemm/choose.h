@@ -104,6 +104,7 @@ inline Choice possible_choice(const Params& params, const Gpu& gpu, bool gated) 
   if (forced.width > 0) choice.width = forced.width;
   if (forced.split > 0) choice.split = forced.split;
   if (forced.sharing > 0) choice.sharing = static_cast<Sharing>((forced.sharing - 1) % 3);
+  if (gated) choice.split = 1;
   choice.gated = gated;
   return made_possible(choice, params);
 }

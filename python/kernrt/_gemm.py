@@ -8,6 +8,7 @@ from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_integer, scale_
 
 _GEMM = OPS["gemm"]
 _LINEAR = OPS["linear"]
+_GATED_LINEAR = OPS["gated_linear"]
 _GROUPED_LINEAR = OPS["grouped_linear"]
 
 _OUT_DTYPES = ("bfloat16", "float16", "float32", "int32")
@@ -92,6 +93,43 @@ def linear(
     out = _output("linear", shape_of(x)[:-1] + shape_of(weight)[-2:-1], x, out_dtype, out)
     scaling = _scaling("linear", x_scale, weight_scale, weight_zero, block)
     return call(_LINEAR, x, weight, out, bias, *scaling, batch_invariant, _overrides)[0]
+
+
+def gated_linear(
+    x: Array,
+    weight: Array,
+    *,
+    activation: str = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    interleave: bool = False,
+    bias: Array | None = None,
+    x_scale: float | Array | None = None,
+    weight_scale: float | Array | None = None,
+    weight_zero: Array | None = None,
+    block: tuple[int, int] | None = None,
+    out_dtype: Any = None,
+    batch_invariant: bool = False,
+    out: Array | None = None,
+) -> Array:
+    """Compute the gated activation of `linear(x, weight)`: the first half of an MLP.
+
+    The bits are those of the two ops in turn. On Hopper, 16-bit operands take one launch where that pays.
+
+    Args:
+        x: `[..., K]`.
+        weight: `[2 * N, K]`, or `[2 * N, K / 8]` if 4-bit: the gates, and then the ups.
+        activation, alpha, limit, interleave: Those of `gate_and_quantize`.
+        bias, x_scale, weight_scale, weight_zero, block, out_dtype, batch_invariant, out: Those of `linear`.
+
+    Returns:
+        `[..., N]`.
+    """
+    shape = shape_of(x)[:-1] + tuple(rows // 2 for rows in shape_of(weight)[-2:-1])
+    out = _output("gated_linear", shape, x, out_dtype, out)
+    gate = activation, alpha, limit, interleave
+    scaling = _scaling("gated_linear", x_scale, weight_scale, weight_zero, block)
+    return call(_GATED_LINEAR, x, weight, out, *gate, bias, *scaling, batch_invariant, _overrides)[0]
 
 
 def grouped_linear(

@@ -161,6 +161,9 @@ def products(x):
             kernrt.gemm(x(3, 16, 64), x(64, 24), x(3, 16, 24), beta=0.5)
             kernrt.linear(x(19, 64), x(24, 64), bias=x(24))
             quantised(kernrt.linear, ())
+            kernrt.gated_linear(x(19, 64), x(48, 64), bias=x(48))
+            kernrt.gated_linear(x(2, 3, 64), x(10, 64), activation="clamped_swiglu", interleave=True)
+            quantised(kernrt.gated_linear, ())
             kernrt.grouped_linear(x(19, 64), x(4, 24, 64), indptr, bias=x(4, 24))
             quantised(kernrt.grouped_linear, (3,), indptr, weight_indices=indices)
 

@@ -112,9 +112,10 @@ bool check_gated(Params params, const Gpu& gpu) {
   params.columns = round_up(params.columns, 2 * run);
   params.overrides.split = 0;
   const bool has_kernel = params.blocked || (is_16bit(params.weight.element) && !params.weight.transposed);
-  EXPECT(suits_gate(params, gate) == (has_kernel && is_16bit(params.out.element)));
+  EXPECT(suits_gate(params, gate) ==
+         (has_kernel && is_16bit(params.out.element) && params.batches == 1 && !params.x.transposed));
   if (!suits_gate(params, gate)) return false;
-  EXPECT(params.blocked || prefers_gate(params, gpu));
+  EXPECT(params.blocked || prefers_gate(params, gpu) == (choose(params, gpu).split == 1));
 
   const HopperConfig config = choose(with_gate_out(params, gate), gpu, true);
   check_resources(params, config);
@@ -137,7 +138,7 @@ bool check_gated(Params params, const Gpu& gpu) {
   };
   EXPECT(is_refused([&](Params& other, Gate&) { other.columns += run; }));
   EXPECT(is_refused([](Params& other, Gate&) { other.alpha = 2.f; }));
-  EXPECT(is_refused([](Params& other, Gate&) { other.indptr = {}; }));
+  EXPECT(is_refused([](Params& other, Gate&) { other.batches = 2; }));
   EXPECT(is_refused([](Params& other, Gate&) { other.overrides.split = 2; }));
   EXPECT(is_refused([](Params& other, Gate&) { other.overrides.portable = 1; }));
   EXPECT(is_refused([](Params&, Gate& other) { other.input.interleaved = true; }) == params.blocked);
@@ -209,7 +210,7 @@ int main() {
     EXPECT(remembered.tile == searched.tile && remembered.width == searched.width &&
            remembered.split == searched.split);
     check_cover(params, config);
-    if (params.indptr) gated_rounds += check_gated(params, gpu);
+    gated_rounds += check_gated(params, gpu);
   }
   EXPECT(gated_rounds > 100);
 }
