@@ -72,6 +72,7 @@ CALLERS = {
     "rmsnorm_and_quantize": ("rmsnorm_and_quantize", {"dtype": "int8"}),
     "add_rmsnorm_and_quantize": ("add_rmsnorm_and_quantize", {"dtype": "int8"}),
     "gate_and_quantize": ("gate_and_quantize", {"dtype": "int8"}),
+    "gated_linear_and_quantize": ("gated_linear_and_quantize", {"dtype": "int8"}),
 }
 
 

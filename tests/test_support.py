@@ -108,6 +108,7 @@ QUANTISERS = {
 OF_ONE_ARRAY = ["silu_and_mul", "gelu_and_mul", "clamped_swiglu", "pack_int4", "packbits"]
 OF_ONE_ARRAY += ["softmax", "renormalize", "filter_logits"]
 INT4 = "`x`, with 4-bit weights"
+GATED = "gated_linear_and_quantize"
 CALLS = {
     **{(op, "Input"): lambda z, op=op: getattr(kernrt, op)(z(1, 128)) for op in OF_ONE_ARRAY},
     **{(op, "Input"): lambda z, call=call: call(z, "int8") for op, call in QUANTISERS.items()},
@@ -140,6 +141,9 @@ CALLS = {
     ("linear", INT4): lambda z: kernrt.linear(z(1, 128), z.i32(16, 16), **int4(z)),
     ("gated_linear", "Operands"): lambda z: kernrt.gated_linear(z(1, 128), z(16, 128)),
     ("gated_linear", INT4): lambda z: kernrt.gated_linear(z(1, 128), z.i32(16, 16), **int4(z)),
+    (GATED, "Operands"): lambda z: kernrt.gated_linear_and_quantize(z(1, 128), z(16, 128), "int8"),
+    (GATED, INT4): lambda z: kernrt.gated_linear_and_quantize(z(1, 128), z.i32(16, 16), "int8", **int4(z)),
+    (GATED, "Result"): lambda z: kernrt.gated_linear_and_quantize(z.bf16(1, 128), z.bf16(16, 128), z.dtype),
     ("grouped_linear", "Operands"): lambda z: kernrt.grouped_linear(z(1, 128), z(1, 16, 128), z.ints(0, 1)),
     ("grouped_linear", INT4): lambda z: kernrt.grouped_linear(
         z(1, 128), z.i32(1, 16, 16), z.ints(0, 1), **int4(z, 1)

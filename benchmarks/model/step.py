@@ -75,4 +75,6 @@ def _add_and_norm(x: Array | None, residual: Array, weight: Array, feeds: Projec
 def _project_and_gate(x: Array, by: Projection, feeds: Projection) -> Array:
     if feeds.input_scale is None:
         return kernrt.gated_linear(x, by.weight)
-    return kernrt.gate_and_quantize(_project(x, by), FP8, scale=feeds.input_scale)[0]
+    return kernrt.gated_linear_and_quantize(
+        x, by.weight, FP8, x_scale=by.input_scale, weight_scale=by.weight_scale, scale=feeds.input_scale
+    )[0]

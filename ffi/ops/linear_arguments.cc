@@ -124,7 +124,15 @@ void LinearArguments::declare_factors(Declaration& op, const char* bias_doc, boo
   options.declare(op);
 }
 
-gemm::Params LinearArguments::checked(const Call& call, int columns_per_result) const {
+gemm::Params LinearArguments::checked(const Call& call) const {
+  gemm::Params params = checked_inputs(call);
+  const Element element = checked_out_element(params);
+  expect_result(call, out, params.columns);
+  params.out = {out.data(), element, 0, out.ndim() > 1 ? out.stride(-2) : 0};
+  return params;
+}
+
+gemm::Params LinearArguments::checked_inputs(const Call& call) const {
   gemm::Params params;
   read_operands(call, params);
   if (params.weight.element == Element::kInt4) {
@@ -140,12 +148,22 @@ gemm::Params LinearArguments::checked(const Call& call, int columns_per_result) 
     }
   }
   params.bias = checked_bias(params.columns);
-  read_output(params, params.columns / columns_per_result);
   options.apply(params);
-  for (const Tensor* input : {&x, &weight, &bias, &x_scales, &weight_scales, &weight_zero}) {
-    expect_apart(call, out, *input);
-  }
   return params;
+}
+
+void LinearArguments::expect_result(const Call& call, const Tensor& result, int32_t width) const {
+  require(result.ndim() > 0 && has_leading_axes_of(result, 1, x, 1) && result.size(-1) == width,
+          "out has shape ", result.shape(), ", expected the leading axes of x, ",
+          Dims{x.shape().values, x.ndim() - 1}, ", and then ", width);
+  result.expect_dense_rows();
+  expect_apart_from_inputs(call, result);
+}
+
+void LinearArguments::expect_apart_from_inputs(const Call& call, const Tensor& result) const {
+  for (const Tensor* input : {&x, &weight, &bias, &x_scales, &weight_scales, &weight_zero}) {
+    expect_apart(call, result, *input);
+  }
 }
 
 ProductAxis LinearArguments::leading_axis(const gemm::Params& params, int axis, int64_t out_stride) const {
@@ -186,20 +204,14 @@ void LinearArguments::read_operands(const Call& call, gemm::Params& params) cons
   if (weight.ndim() == 3) params.weight.matrix_bytes = weight.stride(0) * weight.element_bytes();
 }
 
-void LinearArguments::read_output(gemm::Params& params, int32_t width) const {
-  Element element = Element::kInt32;
-  if (!same_type(out.dtype(), kInt32)) {
-    element = element_of(out.float_type());
-  } else if (params.x.element != Element::kInt8 || given_x_scale() || given_weight_scale() || bias) {
+Element LinearArguments::checked_out_element(const gemm::Params& params) const {
+  if (!same_type(out.dtype(), kInt32)) return element_of(out.float_type());
+  if (params.x.element != Element::kInt8 || given_x_scale() || given_weight_scale() || bias) {
     fail(ErrorKind::kType,
          "out has dtype int32, expected float16, bfloat16 or float32 unless x is int8 with no scales and no "
          "bias");
   }
-  require(out.ndim() > 0 && has_leading_axes_of(out, 1, x, 1) && out.size(-1) == width, "out has shape ",
-          out.shape(), ", expected the leading axes of x, ", Dims{x.shape().values, x.ndim() - 1},
-          ", and then ", width);
-  out.expect_dense_rows();
-  params.out = {out.data(), element, 0, out.ndim() > 1 ? out.stride(-2) : 0};
+  return Element::kInt32;
 }
 
 void LinearArguments::read_8bit_scales(gemm::Params& params) const {

@@ -21,13 +21,17 @@ struct LinearArguments {
   void declare_factors(Declaration& op, const char* bias_doc, bool is_rowwise) const;
 
   // For the last two axes of x, and all of the weight. Both must have a fitting number of axes.
-  gemm::Params checked(const Call& call, int columns_per_result = 1) const;
+  gemm::Params checked(const Call& call) const;
+  // The same in parts, for an op whose results are not the product itself. The first leaves `params.out`.
+  gemm::Params checked_inputs(const Call& call) const;
+  void expect_result(const Call& call, const Tensor& result, int32_t width) const;
+  void expect_apart_from_inputs(const Call& call, const Tensor& result) const;
   // An axis of x before its last two, along which the weight stays the same.
   ProductAxis leading_axis(const gemm::Params& params, int axis, int64_t out_stride) const;
 
  private:
   void read_operands(const Call& call, gemm::Params& params) const;
-  void read_output(gemm::Params& params, int32_t width) const;
+  gemm::Element checked_out_element(const gemm::Params& params) const;
   void read_8bit_scales(gemm::Params& params) const;
   void read_4bit_scales(gemm::Params& params) const;
   gemm::Factors checked_bias(int32_t columns) const;

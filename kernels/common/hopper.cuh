@@ -96,6 +96,7 @@ struct Ring {
 
   __device__ void wait_drained(Turn<kStages> turn) { drained[turn.stage()].wait(turn.parity() ^ 1); }
   __device__ void wait_filled(Turn<kStages> turn) { filled[turn.stage()].wait(turn.parity()); }
+  __device__ bool is_filled(Turn<kStages> turn) { return filled[turn.stage()].test_wait(turn.parity()); }
 
   // Each of these is called by a whole warp.
   __device__ void mark_filled(Turn<kStages> turn) { arrive_once(filled[turn.stage()], 1); }
@@ -121,7 +122,7 @@ struct MapAxis {
 
 struct MapFormat {
   int element_bytes = 2;           // or 1
-  int swizzle_bytes = 128;         // or 64
+  int swizzle_bytes = 128;         // or 64, or 32
   bool fetches_256_bytes = false;  // into L2, for each miss
 };
 
@@ -150,7 +151,9 @@ bool encode_map(CUtensorMap& map, const void* data, const MapAxis (&axes)[kAxes]
          encode_tiled(
              &map, format.element_bytes == 2 ? CU_TENSOR_MAP_DATA_TYPE_UINT16 : CU_TENSOR_MAP_DATA_TYPE_UINT8,
              kAxes, const_cast<void*>(data), sizes, strides + 1, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
-             format.swizzle_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+             format.swizzle_bytes == 128  ? CU_TENSOR_MAP_SWIZZLE_128B
+             : format.swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                          : CU_TENSOR_MAP_SWIZZLE_32B,
              format.fetches_256_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                       : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
              CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;

@@ -97,9 +97,17 @@ inline Choice remembered_choice(const Params& params, const Gpu& gpu) {
   return (latest[searches++ % latest.size()] = {key, best_choice(params, gpu)}).second;
 }
 
+// Another product follows a gated one at once. Under narrow tiles its CTAs start early, and evenly spread.
+inline std::optional<Choice> choice_before_a_product(const Params& params) {
+  if (params.indptr || params.blocked || params.tokens > 128) return {};
+  if (params.tokens <= 64) return Choice{TileClass::kNarrow64, params.tokens};
+  return Choice{TileClass::kNarrow128, ceil_div(params.tokens, 2), 1, Sharing::kWeights};
+}
+
 inline Choice possible_choice(const Params& params, const Gpu& gpu, bool gated) {
   const Overrides& forced = params.overrides;
   Choice choice = remembered_choice(params, gpu);
+  if (gated) choice = choice_before_a_product(params).value_or(choice);
   if (forced.tile > 0) choice.tile = static_cast<TileClass>((forced.tile - 1) % kTileClasses);
   if (forced.width > 0) choice.width = forced.width;
   if (forced.split > 0) choice.split = forced.split;

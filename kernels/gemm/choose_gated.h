@@ -10,22 +10,29 @@ namespace kernrt::gemm {
 inline Params with_gate_out(Params params, const Gate& gate) {
   params.out = {.data = gate.out,
                 .element = params.out.element,
-                .token_stride = params.blocked ? gate.out_stride / 2 : gate.out_stride};
+                .token_stride = gate.result == GateResult::kRounded ? gate.out_stride : gate.out_stride / 2};
   return params;
 }
 
+inline bool has_gated_kernel(const Params& params, const Gate& gate) {
+  if (params.x.transposed || params.weight.transposed) return false;
+  if (gate.result == GateResult::kRounded) return is_16bit(params.weight.element) && params.alpha == 1.f;
+  if (params.x.element != Element::kE4M3 || params.weight.element != Element::kE4M3 || gate.out_stride % 2)
+    return false;
+  if (gate.result == GateResult::kByGroups)
+    return params.blocked && params.alpha == 1.f && !gate.input.interleaved;
+  return !params.blocked && params.out.element == Element::kBFloat16;
+}
+
 inline bool suits_gate(const Params& params, const Gate& gate) {
-  const bool has_kernel =
-      params.blocked ? !gate.input.interleaved && gate.out_stride % 2 == 0 : is_16bit(params.weight.element);
-  const bool is_plain = !params.x.transposed && !params.weight.transposed && params.alpha == 1.f;
-  const bool has_whole_runs = params.columns > 0 && params.columns % (2 * gate_run(method_of(params))) == 0;
-  return has_kernel && is_plain && has_whole_runs && params.batches == 1 && params.tokens > 0 &&
+  const bool has_whole_runs = params.columns > 0 && params.columns % gated_multiple(method_of(params)) == 0;
+  return has_gated_kernel(params, gate) && has_whole_runs && params.batches == 1 && params.tokens > 0 &&
          !params.overrides.portable && params.overrides.split <= 1 && suits_hopper(params) &&
          can_stage(with_gate_out(params, gate));
 }
 
-// 16 bits keep the tile that they would have had, unless it splits the depth. Block scales take the widest,
-// which is slower for few tokens and can leave SMs idle.
+// A product that would have split its depth cannot be gated. Block scales take the widest
+// tile, which is slower for few tokens and can leave SMs idle.
 inline bool prefers_gate(const Params& params, const Gpu& gpu) {
   if (!params.blocked) return possible_choice(params, gpu, false).split == 1;
   const int64_t tiles =

@@ -82,13 +82,18 @@ KERNRT_HD constexpr TileShape shape_of(TileClass tile, Method method) {
 // tile's columns count rows in that order.
 KERNRT_HD constexpr int gate_run(Method method) { return method == Method::kBlocked ? kBlock : 8; }
 
+// Of the columns: whole runs, that leave whole packs of 16 bytes.
+constexpr int gated_multiple(Method method) {
+  return 2 * gate_run(method) * (method == Method::kPromoted ? 2 : 1);
+}
+
 // The row of the weights that such a column is.
 KERNRT_HD constexpr int32_t gated_row(uint32_t column, uint32_t run, int32_t columns, bool interleaved) {
   const int32_t pair = column / (2 * run) * run + column % run, is_up = column / run % 2;
   return interleaved ? 2 * pair + is_up : pair + is_up * (columns / 2);
 }
 
-// How a result is staged. A gate halves it, and with block scales so does quantising.
+// How a result is staged. A gate halves it, and with FP8 operands so does quantising.
 struct Staging {
   int columns_per_word;  // of 16 bits
   int line_bytes;        // of one token in a chunk
@@ -97,8 +102,9 @@ struct Staging {
 
 KERNRT_HD constexpr Staging staging_of(Method method, bool gated) {
   if (!gated) return {1, kLineBytes, kStoredTokens};
-  return method == Method::kBlocked ? Staging{4, kLineBytes, kStoredTokens}
-                                    : Staging{2, kLineBytes / 2, 2 * kStoredTokens};
+  if (method == Method::kBlocked) return {4, kLineBytes, kStoredTokens};
+  if (method == Method::kPromoted) return {4, kLineBytes / 4, 2 * kStoredTokens};
+  return {2, kLineBytes / 2, 2 * kStoredTokens};
 }
 
 // A pair of CTAs loads half of one operand each, and multicasts it.
@@ -131,7 +137,9 @@ struct HopperConfig {
   // A box that overhangs its array is slow to copy, so the last rows have a box of their own size. 0 if none
   // do.
   int32_t token_tail, weight_tail;
-  int32_t early_steps;     // whose weights are prefetched while the predecessor runs
+  // While the predecessor runs, the weights of the first steps are prefetched: some at once, and then one
+  // step every `pace` cycles.
+  int32_t early_steps, paced_steps, pace;
   bool releases_early;     // a stage is freed before the next is waited for, as memory is the bound
   bool fetches_256_bytes;  // for each miss in L2
   bool streams_weights;    // they are read once

@@ -22,6 +22,8 @@ inline constexpr StepCost kStepCosts[] = {{0.0152f, 0.0228f, 0.0501f},
 inline constexpr float kRowsGain = 1.02f, kThrottling = 0.158f, kIdling = 0.481f, kUneven = 0.108f,
                        kRereading = 1.89f;
 inline constexpr float kCrowding = 0.778f, kClusterCrowding = 0.897f;
+// In a model, clusters that leave half the places empty gather on the SMs that the launch before frees first.
+inline constexpr float kGathering = 0.04f;
 inline constexpr float kSmRate = 157.0f, kL2Rate = 14800.0f, kMemoryRate = 3440.0f, kLatency = 0.387f;
 inline constexpr float kWideStart = 0.102f, kPairing = 0.101f, kFillingGain = 1.09f, kWideSplitGain = 0.203f;
 inline constexpr float kStoring = 1.18f, kEachStaged = 3.97e-05f;
@@ -68,6 +70,9 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
        all_tokens * (params.depth * (bits_of(params.x.element) / 8.f) + 2.f * params.columns)) /
       1e3f;
 
+  const bool gathers = shape.ctas_per_sm > 1 && choice.split > 1 && ctas <= gpu.sm_count && tokens <= 64 &&
+                       method != Method::kDequantised;
+
   // Bounds that are nearly equal hinder each other.
   const float bounds[] = {
       steps * shape.bands *
@@ -76,7 +81,7 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
       steps * ctas * (weight_kb / token_pair * rereading + token_kb / column_pair) / kL2Rate,
       steps * kLatency * rereading / stages,
       memory_kb / kMemoryRate *
-          (1.f + kIdling * (1.f - busy) * (1.f - busy) +
+          (1.f + kIdling * (1.f - busy) * (1.f - busy) + (gathers ? kGathering : 0.f) +
            (ctas > gpu.sm_count ? kUneven * (2.f - ctas / gpu.sm_count) : 0.f)),
   };
   float fourth_powers = 0.f;

@@ -60,8 +60,19 @@ struct Epilogue {
     if (S::kTokensAreRows || column >= params.columns) return;
     if (kScalesLast && params.weight_scale)
       column_scale = static_cast<const float*>(
-          params.weight_scale.data)[params.weight_scale.offset(tile.matrix, column)];
+          params.weight_scale.data)[params.weight_scale.offset(tile.matrix, S::row_of(arguments, column))];
     bias_bits = load_bias_bits(params.bias, tile.matrix, S::row_of(arguments, column));
+  }
+
+  // Of a lane's upper and lower row in a band. A whole warp calls it.
+  __device__ __forceinline__ void gather_row_factors(int band, int lane, float (&scales)[2],
+                                                     float (&biases)[2]) const {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int owner = 16 * band + 8 * half + lane / 4;
+      scales[half] = kScalesLast ? __shfl_sync(kAllLanes, column_scale, owner) : 1.f;
+      biases[half] = __shfl_sync(kAllLanes, bias(), owner);
+    }
   }
 
   // A warpgroup calls it.

@@ -13,6 +13,12 @@ class GatedStager : public Stager<S> {
  public:
   using Stager<S>::Stager;
 
+  __device__ __forceinline__ void prepare() {
+    if constexpr (kScalesLast)
+      inverse_ =
+          quantize::reciprocal(quantize::Target{.given = epilogue_.arguments.gate.given}.given_scale());
+  }
+
   // It may overwrite the sums.
   __device__ __forceinline__ void store(const Tile& tile, S::Sums& sums) {
     if constexpr (S::kTokensAreRows) {
@@ -25,6 +31,10 @@ class GatedStager : public Stager<S> {
           sums[0][at / 4][at % 4] = activate(sums[0][at / 4][at % 4], sums[1][at / 4][at % 4]);
       });
       stage_quantised(tile, sums[0]);
+    } else if constexpr (kScalesLast) {
+      epilogue_.write_shared_factors(epilogue_.storage.epilogue_factors[warp_ / 4]);
+      with_activation([&](auto activate)
+                          __attribute__((always_inline)) { stage_scaled(tile, sums, activate); });
     } else {
       with_activation([&](auto activate)
                           __attribute__((always_inline)) { stage_activated(tile, sums, activate); });
@@ -32,7 +42,7 @@ class GatedStager : public Stager<S> {
   }
 
  private:
-  using Stager<S>::epilogue_, Stager<S>::params_, Stager<S>::warp_;
+  using Stager<S>::epilogue_, Stager<S>::params_, Stager<S>::warp_, Stager<S>::kScalesLast;
   using Stager<S>::open_chunk, Stager<S>::close_chunk, Stager<S>::place_in_line;
 
   template <activation::Function kFunction>
@@ -87,6 +97,43 @@ class GatedStager : public Stager<S> {
             pairs[at] = pack_pair<T>(activate(gates.x, ups.x), activate(gates.y, ups.y));
           }
           store_matrices_transposed(chunk + own_row + (token - first) * S::kChunkLineBytes, pairs);
+        }
+        close_chunk(tile, chunk, first, (warp_ / 4 * S::kBands + band) * kBandColumns);
+      }
+    }
+  }
+
+  // As above, but a warp has 8 bytes of each token, which `stmatrix` cannot transpose.
+  template <class Activate>
+  __device__ __forceinline__ void stage_scaled(const Tile& tile, const S::Sums& sums, Activate activate) {
+    const int lane = lane_id_afresh(), tokens = uniform(tile.tokens), own_token = lane % 4 * 2;
+    const uint32_t own_byte =
+        own_token * S::kChunkLineBytes + place_in_line(own_token, warp_ % 4 / 2) + warp_ % 2 * 8 + lane / 4;
+    const float2* token_scales =
+        reinterpret_cast<const float2*>(epilogue_.storage.epilogue_factors[warp_ / 4]) + lane % 4;
+#pragma unroll
+    for (int band = 0; band < S::kBands; ++band) {
+      float column_scales[2], biases[2];
+      epilogue_.gather_row_factors(band, lane, column_scales, biases);
+#pragma unroll
+      for (int first = 0; first < S::kMaxWidth; first += kChunkTokens) {
+        if (first >= tokens) break;
+        const uint32_t chunk = open_chunk();
+#pragma unroll
+        for (int token = first; token < lesser(first + kChunkTokens, S::kMaxWidth); token += 8) {
+          if (token % kStoredTokens == 0 && token >= tokens) break;
+          const float2 scales = token_scales[token / 2];
+          auto finished = [&](int half) {
+            const float* own = sums[band][token / 8] + 2 * half;
+            return rounded<BFloat16>(finish(own[0], scales.x, column_scales[half], biases[half]),
+                                     finish(own[1], scales.y, column_scales[half], biases[half]));
+          };
+          const float2 gates = finished(0), ups = finished(1);
+          const uint32_t pair =
+              pack_fp8_pair<E4M3>(activate(gates.x, ups.x) * inverse_, activate(gates.y, ups.y) * inverse_);
+          const uint32_t target = chunk + own_byte + (token - first) * S::kChunkLineBytes;
+          shared_at<uint8_t>(target) = static_cast<uint8_t>(pair);
+          shared_at<uint8_t>(target + S::kChunkLineBytes) = static_cast<uint8_t>(pair >> 8);
         }
         close_chunk(tile, chunk, first, (warp_ / 4 * S::kBands + band) * kBandColumns);
       }
@@ -150,6 +197,8 @@ class GatedStager : public Stager<S> {
     }
     close_chunk(tile, chunk, warp_ / 4 * kChunkTokens, 0);
   }
+
+  float inverse_ = 0.f;  // of the given scale
 };
 
 }  // namespace kernrt::gemm

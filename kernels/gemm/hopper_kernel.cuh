@@ -20,8 +20,10 @@ __device__ __forceinline__ void consume(const Arguments& arguments, S& storage, 
   Mainloop<S> mainloop(arguments.config, storage, role, warp);
   Epilogue<S> epilogue{arguments, storage, role, warp};
   std::conditional_t<S::kKind.gated, GatedStager<S>, Stager<S>> stager(epilogue);
+  if (warp == 0) Loader<S>(arguments, storage, role).prefetch_until_first_tile();
   typename S::Sums sums = {};
   wait_for_predecessor();
+  stager.prepare();
   storage.for_each_tile([&](const Tile& tile) __attribute__((always_inline)) {
     if (uniform(tile.matrix) < 0) return S::kKind.gated ? void() : epilogue.fill(tile);
     epilogue.load_factors(tile);

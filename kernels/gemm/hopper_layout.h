@@ -142,9 +142,20 @@ inline void pace_weights(HopperConfig& config, const Params& params) {
     return leaders * config.split * (config.sharing == Sharing::kTokens ? 2 : 1) *
            config.shape.weight_bytes();
   };
-  const int64_t early_bytes = is_int4 ? 3 * kMegabyte : lesser(12 * kMegabyte, all_bytes * 3 / 8);
-  config.early_steps = static_cast<int32_t>(
-      lesser<int64_t>(ceil_div(early_bytes, step_bytes(busy_segments(params))), kMaxStages));
+  auto steps_for = [&](int64_t bytes) {
+    return static_cast<int32_t>(
+        lesser<int64_t>(ceil_div(bytes, step_bytes(busy_segments(params))), kMaxStages));
+  };
+  config.early_steps = steps_for(is_int4 ? 3 * kMegabyte : lesser(12 * kMegabyte, all_bytes * 3 / 8));
+  // Narrow CTAs start beside the predecessor's, whose loads would queue behind a long burst. Large weights
+  // gain nothing from more.
+  if (config.shape.ctas_per_sm > 1 && !params.indptr && tokens <= 64) {
+    constexpr int64_t kBytesPerCycle = 1200;  // two thirds of what memory gives
+    const int32_t at_once = lesser(config.early_steps, steps_for(4 * kMegabyte));
+    config.paced_steps = all_bytes < 96 * kMegabyte ? config.early_steps - at_once : 0;
+    config.early_steps = at_once;
+    config.pace = static_cast<int32_t>(step_bytes(params.batches) / kBytesPerCycle);
+  }
   // The predecessor of a layer's second product is its first, which memory bounds too.
   if (params.indptr) config.early_steps = params.has_settled_groups ? 1 : 0;
 

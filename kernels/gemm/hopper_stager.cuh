@@ -16,6 +16,9 @@ class Stager {
         config_(epilogue.arguments.config),
         warp_(epilogue.warp) {}
 
+  // Once the predecessor has finished.
+  __device__ void prepare() const {}
+
   __device__ __forceinline__ void store(const Tile& tile, const S::Sums& sums) {
     float* factors = epilogue_.storage.epilogue_factors[warp_ / 4];
     if constexpr (kScalesLast) epilogue_.write_shared_factors(factors);
@@ -40,6 +43,7 @@ class Stager {
 
  protected:
   static constexpr int kLinePacks = S::kChunkLineBytes / 16;
+  static constexpr bool kScalesLast = Epilogue<S>::kScalesLast;
 
   // The swizzle: where within a token's line its `pack`th 16 bytes lie.
   __device__ static int place_in_line(int token, int pack) {
@@ -91,8 +95,6 @@ class Stager {
   const int warp_;
 
  private:
-  static constexpr bool kScalesLast = Epilogue<S>::kScalesLast;
-
   template <class T, bool kIsBare>
   __device__ __forceinline__ void stage_transposed(const Tile& tile, const S::Sums& sums) {
     const int lane = lane_id_afresh(), tokens = uniform(tile.tokens);
@@ -103,12 +105,7 @@ class Stager {
 #pragma unroll
     for (int band = 0; band < S::kBands; ++band) {
       float column_scales[2], biases[2];
-#pragma unroll
-      for (int half = 0; half < 2 && !kIsBare; ++half) {
-        const int owner = 16 * band + 8 * half + lane / 4;
-        column_scales[half] = kScalesLast ? __shfl_sync(kAllLanes, epilogue_.column_scale, owner) : 1.f;
-        biases[half] = __shfl_sync(kAllLanes, epilogue_.bias(), owner);
-      }
+      if constexpr (!kIsBare) epilogue_.gather_row_factors(band, lane, column_scales, biases);
 #pragma unroll
       for (int first = 0; first < S::kMaxWidth; first += kChunkTokens) {
         if (first >= tokens) break;

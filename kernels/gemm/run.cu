@@ -1,5 +1,4 @@
 #include "kernels/gemm/choose_gated.h"
-#include "kernels/gemm/gated_linear.h"
 #include "kernels/gemm/hopper.cuh"
 #include "kernels/gemm/matvec.h"
 #include "kernels/gemm/portable.h"
@@ -28,19 +27,6 @@ bool run_gated(const Params& params, const Gate& gate, const Stream& stream) {
   if (!can_gate(params, gate, stream.gpu)) return false;
   const Params stored = with_gate_out(params, gate);
   return run_hopper(stored, choose(stored, stream.gpu, true), stream, gate);
-}
-
-void run_cuda(const GatedLinearParams& params, const Stream& stream) {
-  const Params& product = params.product;
-  const Rows& out = params.activation.out;
-  const Gate gate{.input = params.activation.input,
-                  .out = out.data,
-                  .out_stride = out.outer_stride / size_of(params.activation.shape.dtype)};
-  // With block scales the kernel would quantise its result.
-  const bool may_fuse = !product.blocked && out.inner_axes == 0;
-  if (may_fuse && pays_to_gate(product, gate, stream.gpu) && run_gated(product, gate, stream)) return;
-  run_cuda(product, stream);
-  run_cuda(params.activation, stream);
 }
 
 }  // namespace kernrt::gemm

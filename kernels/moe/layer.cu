@@ -31,6 +31,7 @@ void run_experts(const LayerParams& params, const Steps& steps, const Stream& st
   gate_up.has_settled_groups = !fuses_sort;
   const SortedRows& hidden = steps.hidden;
   const gemm::Gate gate{.input = params.gate,
+                        .result = gate_up.blocked ? gemm::GateResult::kByGroups : gemm::GateResult::kRounded,
                         .out = hidden.data,
                         .out_stride = hidden.pitch / size_of(hidden.dtype),
                         .scales = hidden.scales,

@@ -5,7 +5,7 @@ from kernrt._all_reduce import AllReduce
 from kernrt._attention import Attention, attention
 from kernrt._bits import apply_token_bitmask, packbits, segment_packbits
 from kernrt._cache import append_kv
-from kernrt._gemm import gated_linear, gemm, grouped_linear, linear
+from kernrt._gemm import gated_linear, gated_linear_and_quantize, gemm, grouped_linear, linear
 from kernrt._int4 import dequantize_awq, pack_int4, repack_awq, repack_gptq
 from kernrt._jit.errors import CompileError
 from kernrt._library import native as _library_native
@@ -46,6 +46,7 @@ __all__ = [
     "filter_logits",
     "gate_and_quantize",
     "gated_linear",
+    "gated_linear_and_quantize",
     "gelu_and_mul",
     "gemm",
     "grouped_linear",

@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from typing import Any
 
 from kernrt._op import OPS, Array, Fresh, call, dtype_name, host_integer, scale_arguments, shape_of
+from kernrt._quantize import target_arguments
 
 _GEMM = OPS["gemm"]
 _LINEAR = OPS["linear"]
 _GATED_LINEAR = OPS["gated_linear"]
+_GATED_LINEAR_AND_QUANTIZE = OPS["gated_linear_and_quantize"]
 _GROUPED_LINEAR = OPS["grouped_linear"]
 
 _OUT_DTYPES = ("bfloat16", "float16", "float32", "int32")
@@ -125,11 +127,52 @@ def gated_linear(
     Returns:
         `[..., N]`.
     """
-    shape = shape_of(x)[:-1] + tuple(rows // 2 for rows in shape_of(weight)[-2:-1])
-    out = _output("gated_linear", shape, x, out_dtype, out)
+    out = _output("gated_linear", _gated_shape(x, weight), x, out_dtype, out)
     gate = activation, alpha, limit, interleave
     scaling = _scaling("gated_linear", x_scale, weight_scale, weight_zero, block)
     return call(_GATED_LINEAR, x, weight, out, *gate, bias, *scaling, batch_invariant, _overrides)[0]
+
+
+def gated_linear_and_quantize(
+    x: Array,
+    weight: Array,
+    dtype: Any,
+    *,
+    activation: str = "silu",
+    alpha: float = 1.702,
+    limit: float = 7.0,
+    interleave: bool = False,
+    bias: Array | None = None,
+    x_scale: float | Array | None = None,
+    weight_scale: float | Array | None = None,
+    weight_zero: Array | None = None,
+    block: tuple[int, int] | None = None,
+    batch_invariant: bool = False,
+    group_size: int | None = None,
+    scale: float | Array | None = None,
+    out: Array | None = None,
+    out_scales: Array | None = None,
+) -> tuple[Array, Array]:
+    """Compute `gate_and_quantize` of `linear(x, weight)`: the first half of a quantised MLP.
+
+    The bits are those of the two ops in turn. On Hopper, e4m3 takes one launch where that pays.
+
+    Args:
+        x, weight, activation, alpha, limit, interleave: Those of `gated_linear`.
+        bias, x_scale, weight_scale, weight_zero, block, batch_invariant: Those of `linear`.
+        dtype, group_size, scale, out, out_scales: Those of `quantize`, for rows of `N`.
+
+    Returns:
+        `(quantised, scales)`.
+    """
+    op = "gated_linear_and_quantize"
+    target = target_arguments(op, _gated_shape(x, weight), dtype, group_size, scale, out, out_scales)
+    gate = activation, alpha, limit, interleave
+    scaling = _scaling(op, x_scale, weight_scale, weight_zero, block)
+    out, out_scales = call(
+        _GATED_LINEAR_AND_QUANTIZE, x, weight, *target, *gate, bias, *scaling, batch_invariant, _overrides
+    )
+    return out, out_scales if scale is None else scale
 
 
 def grouped_linear(
@@ -191,6 +234,10 @@ def _product_shape(
     a, b = (1,) * (len(b) - len(a)) + a, (1,) * (len(a) - len(b)) + b
     leading = [of_b if of_a == 1 else of_a for of_a, of_b in zip(a[:-2], b[:-2], strict=True)]
     return (*leading, a[-1 if transpose_a else -2], b[-2 if transpose_b else -1])
+
+
+def _gated_shape(x: Array, weight: Array) -> tuple[int, ...]:
+    return shape_of(x)[:-1] + tuple(rows // 2 for rows in shape_of(weight)[-2:-1])
 
 
 def _output(op: str, shape: tuple[int, ...], x: Array, out_dtype: Any, out: Array | None) -> Array:

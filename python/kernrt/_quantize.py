@@ -45,7 +45,7 @@ def quantize(
     """
     shape = shape_of(x)
     if not per_tensor:
-        target = _target("quantize", shape, dtype, group_size, scale, out, out_scales)
+        target = target_arguments("quantize", shape, dtype, group_size, scale, out, out_scales)
         out, out_scales = call(_QUANTIZE, x, *target)
         return out, out_scales if scale is None else scale
     if group_size is not None or scale is not None:
@@ -75,7 +75,7 @@ def rmsnorm_and_quantize(
     Returns:
         `(quantised, scales)`.
     """
-    target = _target("rmsnorm_and_quantize", shape_of(x), dtype, group_size, scale, out, out_scales)
+    target = target_arguments("rmsnorm_and_quantize", shape_of(x), dtype, group_size, scale, out, out_scales)
     out, out_scales = call(_RMSNORM_AND_QUANTIZE, x, weight, *target, eps, weight_offset)
     return out, out_scales if scale is None else scale
 
@@ -100,7 +100,9 @@ def add_rmsnorm_and_quantize(
     Returns:
         `(quantised, scales, residual)`. `residual` is updated in place. JAX gets a new array.
     """
-    target = _target("add_rmsnorm_and_quantize", shape_of(x), dtype, group_size, scale, out, out_scales)
+    target = target_arguments(
+        "add_rmsnorm_and_quantize", shape_of(x), dtype, group_size, scale, out, out_scales
+    )
     residual, out, out_scales = call(
         _ADD_RMSNORM_AND_QUANTIZE, x, residual, weight, *target, eps, weight_offset
     )
@@ -132,7 +134,7 @@ def gate_and_quantize(
     Returns:
         `(quantised, scales)`.
     """
-    target = _target("gate_and_quantize", gated_shape(x), dtype, group_size, scale, out, out_scales)
+    target = target_arguments("gate_and_quantize", gated_shape(x), dtype, group_size, scale, out, out_scales)
     out, out_scales = call(_GATE_AND_QUANTIZE, x, *target, activation, alpha, limit, interleave)
     return out, out_scales if scale is None else scale
 
@@ -149,7 +151,7 @@ def _quantised(op: str, shape: tuple[int, ...], dtype: Any, out: Array | None) -
     return out
 
 
-def _target(
+def target_arguments(
     op: str,
     shape: tuple[int, ...],
     dtype: Any,

@@ -140,13 +140,13 @@ def attention(x):
 
 
 def products(x):
-    def quantised(function, experts, *indptr, **options):
+    def quantised(function, experts, *third, **options):
         function(
-            x(19, 256, dtype=E4M3), x(*experts, 136, 256, dtype=E4M3), *indptr, block=(128, 128),
+            x(19, 256, dtype=E4M3), x(*experts, 136, 256, dtype=E4M3), *third, block=(128, 128),
             x_scale=x.scales(19, 2), weight_scale=x.scales(*experts, 2, 2), **options,
         )  # fmt: skip
         function(
-            x(19, 128), x.below(1 << 31, *experts, 24, 16), *indptr, block=(1, 32), **options,
+            x(19, 128), x.below(1 << 31, *experts, 24, 16), *third, block=(1, 32), **options,
             weight_scale=x.scales(*experts, 24, 4, dtype=BF16),
             weight_zero=x.below(16, *experts, 24, 4, dtype=np.int8),
         )  # fmt: skip
@@ -164,6 +164,11 @@ def products(x):
             kernrt.gated_linear(x(19, 64), x(48, 64), bias=x(48))
             kernrt.gated_linear(x(2, 3, 64), x(10, 64), activation="clamped_swiglu", interleave=True)
             quantised(kernrt.gated_linear, ())
+            kernrt.gated_linear_and_quantize(
+                x(19, 64, dtype=E4M3), x(96, 64, dtype=E4M3), E4M3, x_scale=x.scales(19),
+                weight_scale=x.scales(96), bias=x(96), scale=x.scales(1),
+            )  # fmt: skip
+            quantised(kernrt.gated_linear_and_quantize, (), "int8", group_size=8)
             kernrt.grouped_linear(x(19, 64), x(4, 24, 64), indptr, bias=x(4, 24))
             quantised(kernrt.grouped_linear, (3,), indptr, weight_indices=indices)
 

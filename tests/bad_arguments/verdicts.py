@@ -7,7 +7,7 @@ from bad_arguments.mutations import Must
 from bad_arguments.native_calls import densely, make, with_scratch
 
 # The layout chooses their kernels, which add or round in different places. Other ops keep their bits.
-PRODUCTS = {"gemm", "linear", "gated_linear", "grouped_linear", "moe"}
+PRODUCTS = {"gemm", "linear", "gated_linear", "gated_linear_and_quantize", "grouped_linear", "moe"}
 ATTENTIONS = {"attention", "plan_run", "mla_run"}
 
 

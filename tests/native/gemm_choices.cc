@@ -108,10 +108,15 @@ void check_gated_rows(const Params& params, bool interleaved) {
 // Gives whether the product could be gated.
 bool check_gated(Params params, const Gpu& gpu) {
   const int run = gate_run(method_of(params));
-  const Gate gate{.input = {.interleaved = !params.blocked && pick(0, 1)}, .out_stride = 1 << 16};
-  params.columns = round_up(params.columns, 2 * run);
+  const Gate gate{.input = {.interleaved = !params.blocked && pick(0, 1)},
+                  .result = params.blocked             ? GateResult::kByGroups
+                            : is_fp8(params.x.element) ? GateResult::kByGivenScale
+                                                       : GateResult::kRounded,
+                  .out_stride = 1 << 16};
+  params.columns = round_up(params.columns, gated_multiple(method_of(params)));
   params.overrides.split = 0;
-  const bool has_kernel = params.blocked || (is_16bit(params.weight.element) && !params.weight.transposed);
+  const bool has_kernel =
+      params.x.element == Element::kE4M3 || (is_16bit(params.weight.element) && !params.weight.transposed);
   EXPECT(suits_gate(params, gate) ==
          (has_kernel && is_16bit(params.out.element) && params.batches == 1 && !params.x.transposed));
   if (!suits_gate(params, gate)) return false;
@@ -127,6 +132,7 @@ bool check_gated(Params params, const Gpu& gpu) {
   EXPECT((config.weight_box % (2 * run) == 0 || config.weight_box == run) &&
          config.weight_tail % (2 * run) == 0);
   const Staging staging = staging_of(config.shape.method, true);
+  EXPECT(params.columns / staging.columns_per_word % 8 == 0);
   const int written_tokens = round_up(lesser(config.width, kChunkTokens), staging.least_tokens);
   EXPECT(config.chunk_bytes >= written_tokens * staging.line_bytes && config.chunk_bytes % 1024 == 0);
 
@@ -137,7 +143,10 @@ bool check_gated(Params params, const Gpu& gpu) {
     return !suits_gate(other, other_gate);
   };
   EXPECT(is_refused([&](Params& other, Gate&) { other.columns += run; }));
-  EXPECT(is_refused([](Params& other, Gate&) { other.alpha = 2.f; }));
+  EXPECT(is_refused([](Params& other, Gate&) { other.alpha = 2.f; }) ==
+         (gate.result != GateResult::kByGivenScale));
+  for (GateResult result : {GateResult::kRounded, GateResult::kByGroups, GateResult::kByGivenScale})
+    EXPECT(is_refused([&](Params&, Gate& other) { other.result = result; }) == (result != gate.result));
   EXPECT(is_refused([](Params& other, Gate&) { other.batches = 2; }));
   EXPECT(is_refused([](Params& other, Gate&) { other.overrides.split = 2; }));
   EXPECT(is_refused([](Params& other, Gate&) { other.overrides.portable = 1; }));

@@ -505,6 +505,63 @@ static inline void kernrt_gated_linear_args_init(KernrtGatedLinearArgs* fields) 
 KernrtStatus kernrt_gated_linear(const KernrtGatedLinearArgs* args, void* stream);
 KernrtStatus kernrt_gated_linear_scratch_size(const KernrtGatedLinearArgs* args, int64_t* bytes);
 
+/* gate_and_quantize of linear(x, weight), which is first rounded to x's dtype, or from 8 bits to bfloat16. */
+typedef struct {
+  size_t struct_size;
+  /* [..., K], of any dtype that linear takes */
+  const DLTensor* x;
+  /* [2 * N, K], or [2 * N, K / 8] if packed, as in linear: gates, then ups */
+  const DLTensor* weight;
+  /* [..., width], float8_e4m3fn, float8_e5m2 or int8; written */
+  const DLTensor* out;
+  /* [..., groups], float32, with any strides; without it no scale is computed, and the given one is used;
+   * written; may be NULL */
+  const DLTensor* out_scales;
+  /* the elements of a row that share a computed scale, or 0 for all; default 0 */
+  int64_t group_size;
+  /* the given scale: real = stored * scale; default 1 */
+  double scale;
+  /* in place of the number: float32, one element; may be NULL */
+  const DLTensor* scales;
+  /* silu, gelu, gelu_tanh or clamped_swiglu; default "silu" */
+  const char* activation;
+  /* the slope of clamped_swiglu's sigmoid; default 1.702 */
+  double alpha;
+  /* clamped_swiglu's bound on gate, and on the magnitude of up; default 7 */
+  double limit;
+  /* whether gates and ups take turns, rather than fill half a row each; default false */
+  int64_t interleave;
+  /* uint8 [bytes], of the queried size; may be dirty; may be NULL */
+  const DLTensor* scratch;
+  /* [2 * N], float16, bfloat16 or float32, with any strides; may be NULL */
+  const DLTensor* bias;
+  /* of an 8-bit x: real = stored * scale; default 1 */
+  double x_scale;
+  /* in place of the number: float32, with any strides. Its axes are those of x, with one element for the last
+   * or for each block of it. An axis of size 1 broadcasts, as do last axes that are left off; may be NULL */
+  const DLTensor* x_scales;
+  /* of an 8-bit weight; default 1 */
+  double weight_scale;
+  /* in place of the number: to the weight as x_scales is to x. A 4-bit weight needs it, in x's dtype; may be
+   * NULL */
+  const DLTensor* weight_scales;
+  /* of a 4-bit weight: int8, shaped as weight_scales may be; without it, 8; may be NULL */
+  const DLTensor* weight_zero;
+  /* the rows of the weight that share a scale: 128 for FP8, 1 for 4 bits; default 0 */
+  int64_t block_rows;
+  /* the elements of a row that share a scale: 128 for FP8, a multiple of 32 for 4 bits. Both are 0 without
+   * blocks; default 0 */
+  int64_t block_depth;
+  /* whether a row's bits must not depend on the other rows; default false */
+  int64_t batch_invariant;
+} KernrtGatedLinearAndQuantizeArgs;
+void kernrt_gated_linear_and_quantize_defaults(void* fields, size_t struct_size);
+static inline void kernrt_gated_linear_and_quantize_args_init(KernrtGatedLinearAndQuantizeArgs* fields) {
+  kernrt_gated_linear_and_quantize_defaults(fields, sizeof *fields);
+}
+KernrtStatus kernrt_gated_linear_and_quantize(const KernrtGatedLinearAndQuantizeArgs* args, void* stream);
+KernrtStatus kernrt_gated_linear_and_quantize_scratch_size(const KernrtGatedLinearAndQuantizeArgs* args, int64_t* bytes);
+
 /* out = gelu(gate) * up, where each row of x is gate and then up. */
 typedef struct {
   size_t struct_size;
