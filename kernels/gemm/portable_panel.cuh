@@ -98,7 +98,8 @@ class Panel {
       copy_async(moved(target, 0, i * kStep / 8), source, i * kStep < lines_left);
   }
 
-  // For lines that end within a chunk, and for unaligned ones, which pass through registers.
+  // Unaligned chunks pass through registers. So do those in which a line ends: an asynchronous copy can stop
+  // short, but compute-sanitizer takes it for a read of all 16 bytes.
   __device__ __forceinline__ void copy_ragged(uint32_t panel, int64_t first_depth, int depth) const {
     const bool transposed = is_transposed();
 #pragma unroll 1
@@ -110,17 +111,22 @@ class Panel {
                     along = transposed ? row : first_depth + from;
       const char* source = origin_ + line * operand_.line_bytes + along * kBits / 8;
       const uint32_t target = panel + offset(row + from % 8, from / kChunkDepth);
-      if (is_aligned()) {
-        copy_prefix_async(target, source, lesser(bytes_in(count), 16));
-        continue;
+      if (is_aligned() && (count == 0 || count >= kChunkDepth)) {
+        copy_async(target, source, count > 0);
+      } else {
+        shared_at<Quad<uint32_t>>(target) = load_prefix(source, bytes_in(lesser(count, kChunkDepth)));
       }
-      Quad<uint32_t> words{};
-#pragma unroll
-      for (int i = 0; i < 8; ++i)
-        if (i < count)
-          words.at[i / 2] |= uint32_t{reinterpret_cast<const uint16_t*>(source)[i]} << i % 2 * 16;
-      shared_at<Quad<uint32_t>>(target) = words;
     }
+  }
+
+  // Zeros follow the `bytes`.
+  __device__ __forceinline__ static Quad<uint32_t> load_prefix(const char* source, int bytes) {
+    using Unit = std::conditional_t<kAnyLayout, uint16_t, uint8_t>;
+    Quad<uint32_t> words{};
+#pragma unroll
+    for (int at = 0; at < 16; at += sizeof(Unit))
+      if (at < bytes) words.at[at / 4] |= uint32_t{*reinterpret_cast<const Unit*>(source + at)} << at % 4 * 8;
+    return words;
   }
 
   const Operand& operand_;
