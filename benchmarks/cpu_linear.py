@@ -26,6 +26,9 @@ def least_seconds(
     calls: Mapping[str, Callable[[], object]], clock: Callable[[], float], budget: float
 ) -> dict[str, float]:
     """Each call's best time. They take turns, so that a busy moment does not fall on one alone."""
+    # A first call sets things up, and could use up the whole budget.
+    for call in calls.values():
+        call()
     best = dict.fromkeys(calls, math.inf)
     spent = dict.fromkeys(calls, 0.0)
     for turn in range(1, ROUNDS + 1):

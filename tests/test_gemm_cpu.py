@@ -22,4 +22,6 @@ def test_the_benchmark_prints_its_table():
     printed = fresh_process.python(str(native_programs.ROOT / "benchmarks" / "cpu_linear.py"), *options)
     rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if " x 576 " in line]
     assert {row[0] for row in rows} == {"bfloat16", "float16", "float32"}
-    assert all(float(row[-1]) > 0 for row in rows)
+    for own, peer, ratio in (map(float, row[-3:]) for row in rows):
+        # Times are printed to 0.001, and their ratio to 0.01.
+        assert (own - 5e-4) / (peer + 5e-4) - 5e-3 <= ratio <= (own + 5e-4) / (peer - 5e-4) + 5e-3
