@@ -23,5 +23,6 @@ def test_the_benchmark_prints_its_table():
     rows = [line.strip("| ").split(" | ") for line in printed.splitlines() if " x 576 " in line]
     assert {row[0] for row in rows} == {"bfloat16", "float16", "float32"}
     for own, peer, ratio in (map(float, row[-3:]) for row in rows):
+        assert own > 0 and peer > 0
         # Times are printed to 0.001, and their ratio to 0.01.
         assert (own - 5e-4) / (peer + 5e-4) - 5e-3 <= ratio <= (own + 5e-4) / (peer - 5e-4) + 5e-3
