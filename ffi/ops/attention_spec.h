@@ -3,6 +3,7 @@
 #pragma once
 
 #include "ffi/runtime/call.h"
+#include "kernels/attention/choose.h"
 #include "kernels/mla/params.h"
 
 namespace kernrt::ffi {

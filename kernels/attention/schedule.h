@@ -7,7 +7,8 @@
 // An item that covers only some of its tile's keys writes a partial result, and merge jobs combine those.
 #pragma once
 
-#include "kernels/attention/choose.h"
+#include "kernels/attention/config.h"
+#include "kernels/common/device.h"
 
 namespace kernrt::attention {
 

@@ -4,6 +4,7 @@
 // one. A worker is a CTA for each slab of a tile's rows, all on the same items.
 #pragma once
 
+#include "kernels/attention/choose.h"
 #include "kernels/mla/params.h"
 #include "kernels/mla/portable.h"
 
