@@ -170,12 +170,6 @@ __device__ void normalise(const Params& params, int32_t row) {
   }
 }
 
-__device__ __forceinline__ void wait_and_hold_successor() {
-#if __CUDA_ARCH__ >= 900
-  cudaGridDependencySynchronize();
-#endif
-}
-
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1) sum_ranks(const __grid_constant__ Arguments arguments) {
   const Config& config = arguments.config;

@@ -26,15 +26,11 @@ struct CachePolicy {
   }
 };
 
-// Reads only the first `bytes` of the 16, from 0 to all, and writes zeros for the rest.
-__device__ __forceinline__ void copy_prefix_async(uint32_t target, const void* source, int bytes) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source), "r"(bytes)
-               : "memory");
-}
-
 // Copies 16 bytes if `wanted`. If not, it writes zeros and does not read `source`.
 __device__ __forceinline__ void copy_async(uint32_t target, const void* source, bool wanted) {
-  copy_prefix_async(target, source, wanted ? 16 : 0);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(target), "l"(source),
+               "r"(wanted ? 16 : 0)
+               : "memory");
 }
 
 // ptxas 13.0 makes an illegal instruction of this if it can split a warp-uniform term off `target`. CI looks

@@ -38,11 +38,16 @@ __device__ __forceinline__ void let_successor_start() {
 #endif
 }
 
-// Returns once all earlier work in the stream is complete and visible. The successor may then be scheduled.
-__device__ __forceinline__ void wait_for_predecessor() {
+// Returns once all earlier work in the stream is complete and visible.
+__device__ __forceinline__ void wait_and_hold_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
+}
+
+// The same, and the successor may then be scheduled.
+__device__ __forceinline__ void wait_for_predecessor() {
+  wait_and_hold_successor();
   let_successor_start();
 }
 
