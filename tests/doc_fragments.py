@@ -142,6 +142,14 @@ def fp8_linear():
     assert_near(ran.y, normed(x, norm) @ weight.T + bias, 0.08)
 
 
+@given("gemm.md#between-two-products")
+def next_weight():
+    x, norm, first, gate_up = randn(4, 64), randn(64), randn(64, 64), randn(96, 64) / 8
+    ran = yield {"x": x, "norm": norm, "attention_out": first, "gate_up": gate_up}
+    gate, up = (normed(x @ first.T, norm) @ gate_up.T).chunk(2, dim=-1)
+    assert_near(ran.x, torch.nn.functional.silu(gate) * up, 0.01)
+
+
 def checkpoint(qweight_shape):
     """A layer of 256 inputs and 16 outputs, in groups of 128."""
     qweight, qzeros = (torch.randint(-(2**31), 2**31, shape).int() for shape in (qweight_shape, (2, 2)))

@@ -124,3 +124,24 @@ def test_vmap_of_gemm_keeps_its_axis_apart_from_the_batch(backend, rng):
     a, b = (values_of(rng, shape, "float32", True) for shape in [(3, 4, 5), (3, 5, 6)])
     result = jax.vmap(kernrt.gemm, in_axes=(0, None))(backend.array(a), backend.array(b))
     assert_stored(backend.numpy(result), reference.gemm(a[:, None], b), None, "vmap")
+
+
+def two_products(x, first, second):
+    return kernrt.linear(kernrt.linear(x, first, next_weight=second), second)
+
+
+def check_compiled_next_weight(backend, rng):
+    shapes = [(3, 64), (128, 64), (72, 128)]
+    x, first, second = (rng.integers(-1, 2, shape).astype(np.float16) for shape in shapes)
+    result = compiled(backend, two_products)(*map(backend.array, (x, first, second)))
+    np.testing.assert_array_equal(backend.numpy(result), x @ first.T @ second.T)
+
+
+@on(framework="torch")
+def test_next_weight_under_torch_compile(backend, rng):
+    check_compiled_next_weight(backend, rng)
+
+
+@on(framework="jax")
+def test_next_weight_under_jit(backend, rng):
+    check_compiled_next_weight(backend, rng)

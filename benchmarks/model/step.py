@@ -36,9 +36,10 @@ def kernrt_step(case: Case) -> Step:
             batch.kv_lens, qo_indptr=qo_indptr, max_tokens=case.tokens, max_kv_len=case.kv_len
         )
         x, updated = None, []
-        for layer, cache in zip(weights.layers, caches, strict=True):
+        followers = [*(layer.qkv for layer in weights.layers[1:]), weights.head]
+        for layer, cache, follower in zip(weights.layers, caches, followers, strict=True):
             x, residual = _add_and_norm(x, residual, layer.attention_norm, layer.qkv)
-            qkv = _project(x, layer.qkv).reshape(case.tokens, -1, model.head_dim)
+            qkv = _project(x, layer.qkv, layer.attention_out).reshape(case.tokens, -1, model.head_dim)
             q, k, v = kernrt.rope_and_append(
                 qkv, None, None, batch.positions, cache.k, cache.v, batch.slots, theta=ROPE_THETA
             )
@@ -46,9 +47,9 @@ def kernrt_step(case: Case) -> Step:
             x = plan.run(q, k, v, batch.page_table).reshape(case.tokens, -1)
             if case.is_fp8:
                 x, _ = kernrt.quantize(x, FP8, scale=layer.attention_out.input_scale)
-            x = _project(x, layer.attention_out)
+            x = _project(x, layer.attention_out, layer.gate_up)
             x, residual = _add_and_norm(x, residual, layer.mlp_norm, layer.gate_up)
-            x = _project(_project_and_gate(x, layer.gate_up, layer.down), layer.down)
+            x = _project(_project_and_gate(x, layer.gate_up, layer.down), layer.down, follower)
         x, _ = _add_and_norm(x, residual, weights.final_norm, weights.head)
         logits = _project(x[-case.requests :], weights.head)
         return Outputs(kernrt.sample(logits, seed=0, temperature=0.0), logits, updated)
@@ -56,8 +57,11 @@ def kernrt_step(case: Case) -> Step:
     return step
 
 
-def _project(x: Array, by: Projection) -> Array:
-    return kernrt.linear(x, by.weight, x_scale=by.input_scale, weight_scale=by.weight_scale)
+def _project(x: Array, by: Projection, before: Projection | None = None) -> Array:
+    next_weight = before.weight if before else None
+    return kernrt.linear(
+        x, by.weight, x_scale=by.input_scale, weight_scale=by.weight_scale, next_weight=next_weight
+    )
 
 
 def _add_and_norm(x: Array | None, residual: Array, weight: Array, feeds: Projection) -> tuple[Array, Array]:

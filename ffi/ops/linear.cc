@@ -6,8 +6,17 @@
 namespace kernrt::ffi {
 namespace {
 
+// Nothing if it has gaps, since a prefetch of those would be wasted.
+gemm::Bytes dense_bytes(const Tensor& tensor) {
+  if (!tensor) return {};
+  const auto [begin, end] = tensor.extent();
+  if (end - begin > tensor.numel() * tensor.element_bytes()) return {};
+  return {tensor.data<char>() + begin, end - begin};
+}
+
 struct Linear : LinearArguments {
   static constexpr const char* kName = "linear";
+  Tensor next_weight;
 
   void declare(Declaration& op) const {
     op.doc("out = x @ weight.T + bias, after scales have dequantised both.");
@@ -19,6 +28,11 @@ struct Linear : LinearArguments {
     op.output("out", out, "[..., N], float16, bfloat16 or float32; or int32, the plain sums of int8")
         .rowwise();
     declare_factors(op, "[N] or [B, N], float16, bfloat16 or float32, with any strides", /*is_rowwise=*/true);
+    op.input("next_weight", next_weight,
+             "that of the product which follows, of any dtype and shape. It changes no result, but a part "
+             "may be "
+             "drawn into the cache")
+        .optional();
   }
 
   void run(Call& call) const {
@@ -29,7 +43,9 @@ struct Linear : LinearArguments {
               ", expected [..., B, M, K] with the B of weight, ", weight.size(0));
     }
     gemm::Params params = checked(call);
+    expect_apart(call, out, next_weight);
     if (out.numel() == 0) return;
+    params.next_weight = dense_bytes(next_weight);
 
     ProductLaunches launches(params);
     for (int axis = x.ndim() - 3; axis >= 0; --axis) {

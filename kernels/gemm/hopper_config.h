@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/common/divisor.h"
+#include "kernels/gemm/scatter.h"
 #include "kernels/gemm/segments.h"
 
 namespace kernrt::gemm {
@@ -119,6 +120,15 @@ struct Raster {
   int32_t width;  // of every tile but the last
 };
 
+// What keeps memory busy between two products. In a round, each CTA asks for one piece.
+struct Prefetches {
+  // While the predecessor runs: the weights of the first steps at once, and then a round every `pace` cycles,
+  // first of this product's weights and then of the next one's.
+  int32_t early_steps, own_rounds, next_rounds, pace;
+  int32_t last_rounds;  // of the next one's, after a CTA's last step
+  Scatter own, next;
+};
+
 struct HopperConfig {
   TileClass tile;
   TileShape shape;
@@ -137,9 +147,7 @@ struct HopperConfig {
   // A box that overhangs its array is slow to copy, so the last rows have a box of their own size. 0 if none
   // do.
   int32_t token_tail, weight_tail;
-  // While the predecessor runs, the weights of the first steps are prefetched: some at once, and then one
-  // step every `pace` cycles.
-  int32_t early_steps, paced_steps, pace;
+  Prefetches prefetches;
   bool releases_early;     // a stage is freed before the next is waited for, as memory is the bound
   bool fetches_256_bytes;  // for each miss in L2
   bool streams_weights;    // they are read once

@@ -20,7 +20,7 @@ __device__ __forceinline__ void consume(const Arguments& arguments, S& storage, 
   Mainloop<S> mainloop(arguments.config, storage, role, warp);
   Epilogue<S> epilogue{arguments, storage, role, warp};
   std::conditional_t<S::kKind.gated, GatedStager<S>, Stager<S>> stager(epilogue);
-  if (warp == 0) Loader<S>(arguments, storage, role).prefetch_until_first_tile();
+  if (warp == 0) prefetch_until_first_tile(arguments.config.prefetches, storage);
   typename S::Sums sums = {};
   wait_for_predecessor();
   stager.prepare();

@@ -126,43 +126,65 @@ inline void fit_stages(HopperConfig& config) {
   config.stages = lesser(kMaxStages, (shared_bytes_of(shape) - config.stages_offset) / config.stage_bytes);
 }
 
+inline constexpr int64_t kMegabyte = 1 << 20;
+
+// Of the weights, in one step of all the CTAs that begin on the first tokens.
+inline int64_t step_bytes(const HopperConfig& config, int64_t segments) {
+  const int64_t leaders = lesser<int64_t>(config.clusters, config.column_units * segments);
+  return leaders * config.split * (config.sharing == Sharing::kTokens ? 2 : 1) * config.shape.weight_bytes();
+}
+
+// Nothing, unless they are one matrix without gaps.
+inline Bytes dense_weights(const Params& params) {
+  const Operand& weight = params.weight;
+  const int64_t bytes = bytes_of_weights(params), lines = weight.transposed ? params.depth : params.columns;
+  return weight.matrix_bytes == 0 && weight.line_bytes * lines == bytes ? Bytes{weight.data, bytes} : Bytes{};
+}
+
+inline Prefetches plan_prefetches(const HopperConfig& config, const Params& params) {
+  // The predecessor of a layer's second product is its first, which memory bounds too.
+  if (params.indptr) return {.early_steps = params.has_settled_groups ? 1 : 0};
+
+  const bool is_int4 = config.shape.method == Method::kDequantised;
+  const int64_t all_bytes = bytes_of_weights(params), ctas = int64_t{config.clusters} * config.cluster();
+  const int64_t round_bytes = ctas * Scatter::kPieceBytes;
+  // With a third in L2, its own rate is the bound.
+  auto rounds_for = [&](int64_t bytes, const Scatter& of) {
+    return static_cast<int32_t>((lesser(bytes, of.bytes() / 3) + round_bytes / 2) / round_bytes);
+  };
+  Prefetches prefetches{.own = Scatter(dense_weights(params)), .next = Scatter(params.next_weight)};
+  int64_t early_bytes = lesser(12 * kMegabyte, all_bytes * 3 / 8);
+  // Narrow CTAs start beside the predecessor's, whose loads would queue behind a long burst.
+  if (config.shape.ctas_per_sm > 1) {
+    constexpr int64_t kBytesPerCycle = 2000;  // a little more than memory gives
+    early_bytes = lesser(early_bytes, (params.tokens <= 64 ? 3 : 6) * kMegabyte);
+    // Larger weights measured slower with it. So did int4, which its instructions bound.
+    if (all_bytes <= 128 * kMegabyte && !is_int4)
+      prefetches.own_rounds = rounds_for(16 * kMegabyte, prefetches.own);
+    prefetches.next_rounds = rounds_for(8 * kMegabyte, prefetches.next);
+    prefetches.pace = static_cast<int32_t>(round_bytes / kBytesPerCycle);
+  }
+  if (params.tokens <= 128) prefetches.last_rounds = rounds_for(6 * kMegabyte, prefetches.next);
+  if (is_int4) early_bytes = 3 * kMegabyte;
+  prefetches.early_steps = static_cast<int32_t>(
+      lesser<int64_t>(ceil_div(early_bytes, step_bytes(config, params.batches)), kMaxStages));
+  return prefetches;
+}
+
 // How the weights come from memory. None of this changes a bit of the result.
 inline void pace_weights(HopperConfig& config, const Params& params) {
-  constexpr int64_t kMegabyte = 1 << 20;
   const bool is_int4 = config.shape.method == Method::kDequantised;
   const int32_t tokens = typical_tokens(params);
-  const int64_t all_bytes = bytes_of_weights(params);
   const bool shares_matrix = params.batches > 1 && params.weight.matrix_bytes == 0;
   config.streams_weights = !shares_matrix && tokens <= (params.indptr ? 128 : 320);
-  config.fetches_256_bytes = config.split == 1 && !is_int4 && all_bytes >= 96 * kMegabyte;
+  config.fetches_256_bytes = config.split == 1 && !is_int4 && bytes_of_weights(params) >= 96 * kMegabyte;
+  config.prefetches = plan_prefetches(config, params);
 
-  // In one step of all the CTAs that begin on the first tokens.
-  auto step_bytes = [&](int64_t segments) {
-    const int64_t leaders = lesser<int64_t>(config.clusters, config.column_units * segments);
-    return leaders * config.split * (config.sharing == Sharing::kTokens ? 2 : 1) *
-           config.shape.weight_bytes();
-  };
-  auto steps_for = [&](int64_t bytes) {
-    return static_cast<int32_t>(
-        lesser<int64_t>(ceil_div(bytes, step_bytes(busy_segments(params))), kMaxStages));
-  };
-  config.early_steps = steps_for(is_int4 ? 3 * kMegabyte : lesser(12 * kMegabyte, all_bytes * 3 / 8));
-  // Narrow CTAs start beside the predecessor's, whose loads would queue behind a long burst. Large weights
-  // gain nothing from more.
-  if (config.shape.ctas_per_sm > 1 && !params.indptr && tokens <= 64) {
-    constexpr int64_t kBytesPerCycle = 1200;  // two thirds of what memory gives
-    const int32_t at_once = lesser(config.early_steps, steps_for(4 * kMegabyte));
-    config.paced_steps = all_bytes < 96 * kMegabyte ? config.early_steps - at_once : 0;
-    config.early_steps = at_once;
-    config.pace = static_cast<int32_t>(step_bytes(params.batches) / kBytesPerCycle);
-  }
-  // The predecessor of a layer's second product is its first, which memory bounds too.
-  if (params.indptr) config.early_steps = params.has_settled_groups ? 1 : 0;
-
-  // Memory slows down with more than this in flight.
+  // Memory slows down with more than this in flight. A gated product competes with the next one's prefetches.
+  const int32_t least_stages = lesser(config.gated && !params.indptr ? 8 : 4, config.stages);
   if ((config.split == 1 || is_int4) && config.width <= 16 && tokens <= 16)
-    config.stages = clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes(params.batches)),
-                                     lesser(4, config.stages), config.stages);
+    config.stages = clamped<int32_t>(ceil_div(7 * kMegabyte, step_bytes(config, params.batches)),
+                                     least_stages, config.stages);
   config.releases_early = config.stages <= 5 && config.width > 16;
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/common/cluster.cuh"
-#include "kernels/gemm/hopper_storage.cuh"
+#include "kernels/gemm/hopper_prefetch.cuh"
 #include "kernels/gemm/segment_cursor.cuh"
 
 namespace kernrt::gemm {
@@ -43,10 +43,10 @@ class Loader {
     SegmentCursor cursor;
     if (!is_grouped) {
       tile = dense_tile(arguments_.params, config_, unit, role_.member);
-      if (tile.first_token == 0) prefetch_weights(tile, 0, config_.early_steps);
+      if (tile.first_token == 0) prefetch_first_steps(tile);
     } else if (arguments_.params.has_settled_groups) [[unlikely]] {
       tile = grouped_tile<Via::kL2>(cursor, unit);
-      if (tile.tokens > 0 && tile.matrix >= 0) prefetch_weights(tile, 0, config_.early_steps);
+      if (tile.tokens > 0 && tile.matrix >= 0) prefetch_first_steps(tile);
     }
     S::wait_for_init(config_);
     wait_for_predecessor();
@@ -72,27 +72,12 @@ class Loader {
         config_.sharing == Sharing::kTokens ? load<Sharing::kTokens>(tile) : load<Sharing::kWeights>(tile);
       }
     }
-    // The other of a pair still arrives at these barriers.
+    // The other of a pair still arrives at these barriers, and a prefetch would delay the last copies.
+    if (config_.pair == 1 && config_.prefetches.last_rounds == 0) return;
 #pragma unroll 1
-    for (int left = config_.pair > 1 ? config_.stages : 0; left > 0; --left, turn_.advance(config_.stages))
+    for (int left = config_.stages; left > 0; --left, turn_.advance(config_.stages))
       storage_.drained[turn_.stage].wait(turn_.parity ^ 1);
-  }
-
-  // Another warp calls it, while the one that runs waits for the predecessor. Asking for all at once would
-  // delay that launch's own loads.
-  __device__ __forceinline__ void prefetch_until_first_tile() const {
-    if (config_.paced_steps == 0) return;
-    const Tile tile = dense_tile(arguments_.params, config_, cluster_index(), role_.member);
-    if (tile.first_token > 0) return;
-    auto due = static_cast<uint32_t>(clock());
-#pragma unroll 1
-    for (int32_t step = config_.early_steps; step < config_.early_steps + config_.paced_steps; ++step) {
-      due += config_.pace;
-      do {
-        if (__any_sync(kAllLanes, storage_.tile_ring.is_filled({}))) return;
-      } while (__any_sync(kAllLanes, static_cast<int32_t>(static_cast<uint32_t>(clock()) - due) < 0));
-      prefetch_weights(tile, step, step + 1);
-    }
+    prefetch_after_last_step(config_.prefetches);
   }
 
  private:
@@ -153,11 +138,10 @@ class Loader {
   }
 
   // Keeps memory busy between two launches. L2 stays coherent with what the predecessor writes later.
-  __device__ __forceinline__ void prefetch_weights(const Tile& tile, int32_t begin, int32_t end) const {
-    const int32_t matrix = weight_matrix(tile);
+  __device__ __forceinline__ void prefetch_first_steps(const Tile& tile) const {
+    const int32_t matrix = weight_matrix(tile), steps = lesser(config_.prefetches.early_steps, role_.steps);
 #pragma unroll 1
-    for (int32_t step = role_.first_step + begin; step < role_.first_step + lesser(end, role_.steps);
-         ++step) {
+    for (int32_t step = role_.first_step; step < role_.first_step + steps; ++step) {
       for_weight_boxes(weight_rows(tile), config_.sharing == Sharing::kWeights,
                        [&](const CUtensorMap& map, int32_t row) {
                          if (cute::elect_one_sync())

@@ -70,6 +70,11 @@ struct Result {
   }
 };
 
+struct Bytes {
+  const void* data = nullptr;
+  int64_t count = 0;
+};
+
 // What a test or a sweep forces. Zero leaves the choice to `choose`.
 struct Overrides {
   int32_t portable = 0;  // 1 for the kernels of other GPUs, on Hopper too
@@ -105,6 +110,8 @@ struct Params {
   int32_t groups = 0, matrices = 1;
   // In all groups together, where a routing makes them. It only guides the choice of tile.
   int32_t likely_tokens = 0;
+
+  Bytes next_weight;  // of the product that follows. It is only prefetched
 
   bool batch_invariant = false;
   // `indptr` and `weight_indices` were written before the launch that precedes this one, which is kernrt's.

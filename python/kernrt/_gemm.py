@@ -62,6 +62,7 @@ def linear(
     block: tuple[int, int] | None = None,
     out_dtype: Any = None,
     batch_invariant: bool = False,
+    next_weight: Array | None = None,
     out: Array | None = None,
 ) -> Array:
     """Compute `x @ weight.T + bias`, where real = stored * scale for quantised operands.
@@ -87,6 +88,8 @@ def linear(
         out_dtype: float16, bfloat16 or float32; or int32 for the exact sums of int8 with no scales or bias.
             By default that of `out`, or else of `x`, or bfloat16 if `x` has 8 bits.
         batch_invariant: Make each row's bits independent of the other rows and of their number.
+        next_weight: The weight of the next product, of any dtype and shape. It changes no result: with few
+            rows, a part of it is drawn into the GPU's cache while the kernels between the two run.
         out: Where to write the result.
 
     Returns:
@@ -94,7 +97,7 @@ def linear(
     """
     out = _output("linear", shape_of(x)[:-1] + shape_of(weight)[-2:-1], x, out_dtype, out)
     scaling = _scaling("linear", x_scale, weight_scale, weight_zero, block)
-    return call(_LINEAR, x, weight, out, bias, *scaling, batch_invariant, _overrides)[0]
+    return call(_LINEAR, x, weight, out, bias, *scaling, batch_invariant, _overrides, next_weight)[0]
 
 
 def gated_linear(

@@ -153,7 +153,7 @@ def products(x):
 
     indptr, indices = ints(0, 7, 7, 12, 18), ints(2, 0, -1, 1)
     kernrt.gemm(x(5, 7, dtype=F32), x(7, 9, dtype=F32), x(9, dtype=F32), beta=0.5)
-    kernrt.linear(x(1, 64), x(24, 64))
+    kernrt.linear(x(1, 64), x(24, 64), next_weight=x(128, 64))
     kernrt.linear(x(2, 3, 5, 64, dtype=F16), x(3, 24, 64, dtype=F16), bias=x(3, 24))
     kernrt.linear(x.below(9, 5, 64, dtype=np.int8), x.below(9, 24, 64, dtype=np.int8), x_scale=x.scales(5))
     for portable in (0, 1):

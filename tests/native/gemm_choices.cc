@@ -32,6 +32,7 @@ Params random_params() {
   params.x.transposed = pair[1] == kBFloat16 && pick(0, 3) == 0;
   params.weight.transposed = pair[1] == kBFloat16 && pick(0, 1);
   params.batch_invariant = pick(0, 3) == 0;
+  params.next_weight.count = pick(0, 1) << pick(0, 30);
   if (pick(0, 1))
     params.overrides = {
         .tile = pick(0, 5), .width = pick(0, 300), .split = pick(0, 9), .sharing = pick(0, 3)};
@@ -54,6 +55,33 @@ void check_resources(const Params& params, const HopperConfig& config) {
     steps += role.steps;
   }
   EXPECT(steps == config.steps);
+}
+
+void check_prefetches(const HopperConfig& config) {
+  const Prefetches& prefetches = config.prefetches;
+  EXPECT(prefetches.own.bytes() > 0 || prefetches.own_rounds == 0);
+  EXPECT(prefetches.next.bytes() > 0 || prefetches.next_rounds + prefetches.last_rounds == 0);
+}
+
+// Every piece is inside, and any run of them gives each 64th of the bytes its share.
+void check_scatter() {
+  constexpr int kPiece = Scatter::kPieceBytes, kParts = 64, kShare = 16;
+  const std::vector<char> memory(32 << 20);
+  EXPECT(Scatter(Bytes{}).bytes() == 0 && Scatter({memory.data(), kPiece - 1}).bytes() == 0);
+  for (int round = 0; round < 200; ++round) {
+    const char* begin = memory.data() + pick(0, 2 * kPiece);
+    const int64_t count = round % 2 ? pick(16 << 20, 30 << 20) : pick(2 * kPiece, 9 * kPiece);
+    const Scatter scatter({begin, count});
+    EXPECT(scatter.bytes() > count - 2 * kPiece);
+    std::vector<int> shares(kParts);
+    const uint32_t first = round % 4 == 1 ? -500 : random_bits();
+    for (uint32_t index = 0; index < kParts * kShare; ++index) {
+      const char* piece = scatter.piece(first + index);
+      EXPECT(piece >= begin && piece + kPiece <= begin + count && is_aligned(piece));
+      ++shares[(piece - begin) * kParts / count];
+    }
+    for (int share : shares) EXPECT(round % 2 == 0 || std::abs(share - kShare) <= 3);
+  }
 }
 
 void check_cover(const Params& params, const HopperConfig& config) {
@@ -197,6 +225,7 @@ void check_room_for_groups() {
 int main() {
   check_gate_preferences();
   check_room_for_groups();
+  check_scatter();
   int gated_rounds = 0;
   for (int round = 0; round < 6000; ++round) {
     const Gpu gpu{.arch = 90, .sm_count = round % 4 ? 132 : pick(1, 144)};
@@ -213,6 +242,7 @@ int main() {
     EXPECT(suits_hopper(params));
     const HopperConfig config = choose(params, gpu);
     check_resources(params, config);
+    check_prefetches(config);
     Params sibling = params;
     sibling.batch_invariant = !params.batch_invariant;
     const Choice remembered = remembered_choice(sibling, gpu), searched = best_choice(sibling, gpu);

@@ -723,6 +723,9 @@ typedef struct {
   int64_t block_depth;
   /* whether a row's bits must not depend on the other rows; default false */
   int64_t batch_invariant;
+  /* that of the product which follows, of any dtype and shape. It changes no result, but a part may be drawn
+   * into the cache; may be NULL */
+  const DLTensor* next_weight;
 } KernrtLinearArgs;
 void kernrt_linear_defaults(void* fields, size_t struct_size);
 static inline void kernrt_linear_args_init(KernrtLinearArgs* fields) {
