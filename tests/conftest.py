@@ -8,10 +8,6 @@ import tempfile
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
-# Each worker's BLAS would otherwise spin on every core.
-if "PYTEST_XDIST_WORKER" in os.environ:
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
-
 # Workers and fresh processes inherit it, so each op is compiled once in a run.
 if not os.environ.get("KERNRT_CACHE_DIR"):
     os.environ["KERNRT_CACHE_DIR"] = tempfile.mkdtemp(prefix="kernrt-tests-")
@@ -42,6 +38,12 @@ def return_gpu_memory():
         torch.cuda.empty_cache()
     if cupy and cupy.get_default_memory_pool().total_bytes() > 2**30:
         cupy.get_default_memory_pool().free_all_blocks()
+
+
+def pytest_configure(config):
+    """Each worker's BLAS would spin on every core. A plugin may load it there before this file is read."""
+    if config.getoption("numprocesses", None):
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_report_header():
