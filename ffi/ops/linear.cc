@@ -30,8 +30,7 @@ struct Linear : LinearArguments {
     declare_factors(op, "[N] or [B, N], float16, bfloat16 or float32, with any strides", /*is_rowwise=*/true);
     op.input("next_weight", next_weight,
              "that of the product which follows, of any dtype and shape. It changes no result, but a part "
-             "may be "
-             "drawn into the cache")
+             "may be drawn into the cache")
         .optional();
   }
 
