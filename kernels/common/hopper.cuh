@@ -196,6 +196,11 @@ __device__ __forceinline__ void prefetch_box(const CUtensorMap& map, BoxPlace at
   cute::SM90_TMA_LOAD_3D::PREFETCH::copy(&map, at.within_line, at.line, at.matrix);
 }
 
+// Whole, aligned packs of 16 bytes.
+__device__ __forceinline__ void prefetch_bytes(const void* data, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
+}
+
 __device__ __forceinline__ void store_box(const CUtensorMap& map, BoxPlace at, uint32_t source) {
   cute::SM90_TMA_STORE_3D::copy(&map, __cvta_shared_to_generic(source), at.within_line, at.line, at.matrix);
 }

@@ -6,9 +6,7 @@
 namespace kernrt::gemm {
 
 __device__ __forceinline__ void prefetch_piece(const char* piece) {
-  if (cute::elect_one_sync())
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(piece), "n"(Scatter::kPieceBytes)
-                 : "memory");
+  if (cute::elect_one_sync()) hopper::prefetch_bytes(piece, Scatter::kPieceBytes);
 }
 
 __device__ __forceinline__ uint32_t piece_in(int32_t round) { return round * gridDim.x + blockIdx.x; }

@@ -13,10 +13,6 @@ namespace {
 // A WGMMA of 256 columns needs 154.
 [[maybe_unused]] constexpr int kValueRegisters = 160, kScoreRegisters = 184;
 
-__device__ __forceinline__ void prefetch_bytes(const void* data, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(data), "r"(bytes));
-}
-
 __device__ __forceinline__ void prefetch_group(const RowMaps& maps, KeyPlace first) {
   cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&maps.latent, 0, first.slot, 0, first.page);
   cute::SM90_TMA_LOAD_4D::PREFETCH::copy(&maps.rope, 0, first.slot, 0, first.page);
@@ -53,8 +49,8 @@ __device__ __forceinline__ void prefetch_group(const RowMaps& maps, KeyPlace fir
       finder.look_up(launch, key, skipped < arguments.early_keys && key < item.key_end).checked(launch.table);
   if (place.slot < rows - 1) return;
   if (arguments.maps_keys) return prefetch_group(arguments.keys, {place.page, place.slot - 7});
-  prefetch_bytes(launch.k.at(place, 0), launch.k.row_bytes);
-  prefetch_bytes(launch.k_pe.at(place, 0), launch.k_pe.row_bytes);
+  hopper::prefetch_bytes(launch.k.at(place, 0), launch.k.row_bytes);
+  hopper::prefetch_bytes(launch.k_pe.at(place, 0), launch.k_pe.row_bytes);
 }
 
 template <class T, Keys kKind>
