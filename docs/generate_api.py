@@ -17,7 +17,8 @@ INTRODUCTION = """\
 This is all that `kernrt` exports, beside `__version__`. Each heading leads to the page that explains its
 names, and `help` on a name describes the arguments. An array is [any framework's](ops.md#frameworks), and a
 dtype is a name or any framework's own. [`kernrt.compat.flashinfer`](migration.md),
-[`kernrt.compat.transformers`](transformers.md) and [C](c.md) have pages of their own.
+[`kernrt.compat.transformers`](transformers.md), [`kernrt.jax`](jax.md#chains) and [C](c.md) have pages
+of their own.
 """
 # Each heading, and the modules that define its names.
 SECTIONS = {

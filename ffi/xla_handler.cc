@@ -1,15 +1,18 @@
-// The XLA FFI handler that serves every op. Its attributes say what to call and with what:
-//   function  the name of a TVM-FFI global
-//   slots     a (Source, value) pair for each of the function's arguments
-//   texts     the string arguments, each ended by a newline
+// The XLA FFI handler that serves every op. One custom call makes a series of calls, by two attributes that
+// adapters/_xla_call.py writes:
+//   program  for each call its TVM-FFI global's name, the number of its arguments, and each one's Kind and
+//   words texts    the names and the string arguments, each ended by a newline
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 #include <exception>
 #include <optional>
+#include <stdexcept>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/common/device.h"
@@ -19,31 +22,10 @@ namespace {
 
 namespace ffi = xla::ffi;
 
-// As in adapters/jax.py. The value is an index, an integer, a double's bits or an offset into `texts`. For
-// kUpdated it is the result's index, with that of the aliased operand in the high word.
-enum Source : int64_t { kAbsent, kOperand, kResult, kInteger, kReal, kText, kUpdated };
-
-DLDataType to_dlpack(ffi::DataType type) {
-  const auto bits = static_cast<uint8_t>(8 * ffi::ByteWidth(type));
-  switch (type) {
-    case ffi::PRED: return {kDLBool, bits, 1};
-    case ffi::S8:
-    case ffi::S16:
-    case ffi::S32:
-    case ffi::S64: return {kDLInt, bits, 1};
-    case ffi::U8:
-    case ffi::U16:
-    case ffi::U32:
-    case ffi::U64: return {kDLUInt, bits, 1};
-    case ffi::F16:
-    case ffi::F32:
-    case ffi::F64: return {kDLFloat, bits, 1};
-    case ffi::BF16: return {kDLBfloat, bits, 1};
-    case ffi::F8E4M3FN: return {kDLFloat8_e4m3fn, bits, 1};
-    case ffi::F8E5M2: return {kDLFloat8_e5m2, bits, 1};
-    default: return {kDLOpaqueHandle, bits, 1};
-  }
-}
+// An integer is followed by its value, a real by a double's bits and a text by its offset. An array is
+// followed by its buffer, dtype, rank and shape. One that is updated first names the buffer of its old
+// values.
+enum Kind : int64_t { kAbsent, kInteger, kReal, kText, kArray, kUpdated };
 
 ffi::Error raised_error() {
   TVMFFIObjectHandle raised = nullptr;
@@ -55,71 +37,125 @@ ffi::Error raised_error() {
   return kind == "RuntimeError" ? ffi::Error::Internal(message) : ffi::Error::InvalidArgument(message);
 }
 
-// Within a loop, XLA may fuse slices into a call and so part an operand from the result that it is aliased
-// to.
-ffi::Error carry_over(const ffi::AnyBuffer& operand, const ffi::AnyBuffer& result, DLDevice device) {
-  void *source = operand.untyped_data(), *target = result.untyped_data();
-  const size_t bytes = result.size_bytes();
-  if (source == target || bytes == 0) return ffi::Error::Success();
-  try {
-    if (device.device_type == kDLCPU) {
+class Program {
+ public:
+  Program(DLDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results,
+          ffi::Span<const int64_t> words, std::string_view texts)
+      : device_(device), operands_(operands), results_(results), words_(words), texts_(texts) {
+    std::ranges::replace(texts_, '\n', '\0');
+  }
+
+  ffi::Error run() {
+    while (position_ < words_.size()) {
+      if (ffi::Error status = make_call(); status.failure()) return status;
+    }
+    return ffi::Error::Success();
+  }
+
+ private:
+  static void expect(bool holds) {
+    if (!holds) throw std::runtime_error("the attributes of kernrt's custom call do not fit its arrays");
+  }
+
+  const int64_t* take(uint64_t count) {
+    expect(count <= words_.size() - position_);
+    return words_.begin() + std::exchange(position_, position_ + count);
+  }
+
+  const char* take_text() {
+    const uint64_t offset = *take(1);
+    expect(offset < texts_.size());
+    return texts_.c_str() + offset;
+  }
+
+  // The results are numbered after the operands.
+  void* data_of(uint64_t index, size_t bytes) const {
+    std::optional<ffi::AnyBuffer> buffer;
+    if (index < operands_.size()) {
+      if (auto operand = operands_.get<ffi::AnyBuffer>(index)) buffer = *operand;
+    } else if (auto result = results_.get<ffi::AnyBuffer>(index - operands_.size())) {
+      buffer = **result;
+    }
+    expect(buffer && bytes <= buffer->size_bytes());
+    return buffer->untyped_data();
+  }
+
+  DLTensor take_array(bool is_updated) {
+    const int64_t old_buffer = is_updated ? *take(1) : 0, buffer = *take(1);
+    DLTensor tensor{.device = device_, .dtype = std::bit_cast<DLDataType>(static_cast<uint32_t>(*take(1)))};
+    tensor.ndim = static_cast<int32_t>(*take(1));
+    tensor.shape = const_cast<int64_t*>(take(tensor.ndim));
+    size_t bytes = tensor.dtype.bits / 8;
+    for (int32_t axis = 0; axis < tensor.ndim; ++axis) bytes *= tensor.shape[axis];
+    tensor.data = data_of(buffer, bytes);
+    if (is_updated) carry_over(tensor.data, data_of(old_buffer, bytes), bytes);
+    return tensor;
+  }
+
+  // Even an operand that is aliased to its result may lie apart, if XLA has fused a loop's slices into the
+  // call.
+  void carry_over(void* target, const void* source, size_t bytes) const {
+    if (source == target || bytes == 0) return;
+    if (device_.device_type == kDLCPU) {
       std::memcpy(target, source, bytes);
     } else {
-      const kernrt::DeviceGuard guard(device.device_id);
-      kernrt::copy_on_gpu(target, source, bytes, TVMFFIEnvGetStream(kDLCUDA, device.device_id));
+      const kernrt::DeviceGuard guard(device_.device_id);
+      kernrt::copy_on_gpu(target, source, bytes, TVMFFIEnvGetStream(kDLCUDA, device_.device_id));
     }
+  }
+
+  TVMFFIAny take_argument(DLTensor& tensor) {
+    TVMFFIAny value{};
+    const int64_t kind = *take(1);
+    if (kind == kInteger || kind == kReal) {
+      value.type_index = kind == kInteger ? kTVMFFIInt : kTVMFFIFloat;
+      value.v_int64 = *take(1);
+    } else if (kind == kText) {
+      value.type_index = kTVMFFIRawStr;
+      value.v_c_str = take_text();
+    } else if (kind == kArray || kind == kUpdated) {
+      tensor = take_array(kind == kUpdated);
+      value.type_index = kTVMFFIDLTensorPtr;
+      value.v_ptr = &tensor;
+    } else {
+      expect(kind == kAbsent);
+    }
+    return value;
+  }
+
+  ffi::Error make_call() {
+    const std::string_view function_name = take_text();
+    const uint64_t count = *take(1);
+    expect(count <= words_.size());
+    std::vector<TVMFFIAny> values(count);
+    std::vector<DLTensor> tensors(count);
+    for (size_t index = 0; index < count; ++index) values[index] = take_argument(tensors[index]);
+
+    const TVMFFIByteArray name{function_name.data(), function_name.size()};
+    TVMFFIObjectHandle function = nullptr;
+    if (TVMFFIFunctionGetGlobal(&name, &function) != 0) return raised_error();
+    if (function == nullptr)
+      return ffi::Error::Internal("no TVM-FFI function is named " + std::string(function_name));
+    TVMFFIAny result{};
+    const int status = TVMFFIFunctionCall(function, values.data(), static_cast<int32_t>(count), &result);
+    TVMFFIObjectDecRef(function);
+    return status == 0 ? ffi::Error::Success() : raised_error();
+  }
+
+  const DLDevice device_;
+  const ffi::RemainingArgs operands_;
+  const ffi::RemainingRets results_;
+  const ffi::Span<const int64_t> words_;
+  std::string texts_;
+  size_t position_ = 0;
+};
+
+ffi::Error call_on(DLDevice device, auto... arguments) {
+  try {
+    return Program(device, arguments...).run();
   } catch (const std::exception& error) {
     return ffi::Error::Internal(error.what());
   }
-  return ffi::Error::Success();
-}
-
-ffi::Error call_on(DLDevice device, ffi::RemainingArgs operands, ffi::RemainingRets results,
-                   std::string_view function_name, ffi::Span<const int64_t> slots, std::string_view texts) {
-  std::string strings(texts);
-  std::ranges::replace(strings, '\n', '\0');
-  const size_t count = slots.size() / 2;
-  std::vector<TVMFFIAny> values(count);
-  std::vector<DLTensor> tensors(count);
-  for (size_t index = 0; index < count; ++index) {
-    const int64_t source = slots[2 * index], value = slots[2 * index + 1];
-    std::optional<ffi::AnyBuffer> buffer;
-    if (source == kOperand) {
-      if (auto operand = operands.get<ffi::AnyBuffer>(value)) buffer = *operand;
-    } else if (source == kResult) {
-      if (auto result = results.get<ffi::AnyBuffer>(value)) buffer = **result;
-    } else if (source == kUpdated) {
-      auto operand = operands.get<ffi::AnyBuffer>(value >> 32);
-      auto result = results.get<ffi::AnyBuffer>(static_cast<uint32_t>(value));
-      if (!operand || !result) return ffi::Error::Internal("an updated array is missing from the call");
-      if (ffi::Error status = carry_over(*operand, **result, device); status.failure()) return status;
-      buffer = **result;
-    } else if (source == kInteger || source == kReal) {
-      values[index].type_index = source == kInteger ? kTVMFFIInt : kTVMFFIFloat;
-      values[index].v_int64 = value;
-    } else if (source == kText && static_cast<size_t>(value) < strings.size()) {
-      values[index].type_index = kTVMFFIRawStr;
-      values[index].v_c_str = strings.c_str() + value;
-    }
-    if (!buffer) continue;
-    tensors[index] = {.data = buffer->untyped_data(),
-                      .device = device,
-                      .ndim = static_cast<int32_t>(buffer->dimensions().size()),
-                      .dtype = to_dlpack(buffer->element_type()),
-                      .shape = const_cast<int64_t*>(buffer->dimensions().begin())};
-    values[index].type_index = kTVMFFIDLTensorPtr;
-    values[index].v_ptr = &tensors[index];
-  }
-
-  const TVMFFIByteArray name{function_name.data(), function_name.size()};
-  TVMFFIObjectHandle function = nullptr;
-  if (TVMFFIFunctionGetGlobal(&name, &function) != 0) return raised_error();
-  if (function == nullptr)
-    return ffi::Error::Internal("no TVM-FFI function is named " + std::string(function_name));
-  TVMFFIAny result{};
-  const int status = TVMFFIFunctionCall(function, values.data(), static_cast<int32_t>(count), &result);
-  TVMFFIObjectDecRef(function);
-  return status == 0 ? ffi::Error::Success() : raised_error();
 }
 
 template <class Binding>
@@ -127,8 +163,7 @@ auto with_call_arguments(Binding binding) {
   return std::move(binding)
       .RemainingArgs()
       .RemainingRets()
-      .template Attr<std::string_view>("function")
-      .template Attr<ffi::Span<const int64_t>>("slots")
+      .template Attr<ffi::Span<const int64_t>>("program")
       .template Attr<std::string_view>("texts");
 }
 

@@ -26,7 +26,7 @@ def test_every_docstring_begins_with_a_sentence():
 
 
 def test_the_package_shows_only_what_it_exports():
-    assert public_names(kernrt) - {"adapters", "compat"} == set(kernrt.__all__)
+    assert public_names(kernrt) - {"adapters", "compat", "jax"} == set(kernrt.__all__)
 
 
 def instances():

@@ -10,11 +10,11 @@ from benchmarks.harness import Result, relative_error
 from benchmarks.model.__main__ import BF16_TOLERANCE, FP8_TOLERANCE, compare
 from benchmarks.model.cases import CASES, NORM_EPS, ROPE_THETA, Case, Model
 from benchmarks.model.contender import OWN, PEER, Measured
-from benchmarks.model.frameworks import CuPy, Jax, JaxWithoutGraph, PyTorch
+from benchmarks.model.frameworks import CuPy, Jax, JaxWithoutChain, PyTorch
 from benchmarks.model.inputs import make_requests, make_weights
 from benchmarks.model.step import kernrt_step
 
-FRAMEWORKS = {"torch": [PyTorch], "jax": [Jax, JaxWithoutGraph], "cupy": [CuPy]}
+FRAMEWORKS = {"torch": [PyTorch], "jax": [Jax, JaxWithoutChain], "cupy": [CuPy]}
 RUNNERS = [
     pytest.param(backend, kind(), id=f"{backend.name}-{kind.__name__}")
     for backend in BACKENDS

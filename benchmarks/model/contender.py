@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from benchmarks.model.cases import Case
-from benchmarks.model.frameworks import CuPy, Framework, Jax, JaxWithoutGraph, PyTorch, Repeat
+from benchmarks.model.frameworks import CuPy, Framework, Jax, JaxWithoutChain, PyTorch, Repeat
 from benchmarks.model.inputs import Batch, Weights, make_requests, make_weights
 from benchmarks.model.peer import attention_kernels, peer_step
 from benchmarks.model.profile import kernel_times
@@ -22,7 +22,7 @@ OWN, PEER = "kernrt, PyTorch", "FlashInfer and cuBLAS"
 FRAMEWORKS: dict[str, type[Framework]] = {
     OWN: PyTorch,
     "kernrt, JAX": Jax,
-    "kernrt, JAX, no graph": JaxWithoutGraph,
+    "kernrt, JAX, no chain": JaxWithoutChain,
     "kernrt, CuPy": CuPy,
     PEER: PyTorch,
 }

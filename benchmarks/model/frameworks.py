@@ -1,7 +1,7 @@
 """How each framework takes PyTorch's tensors, and turns a step into one launch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -74,9 +74,7 @@ class CuPy(Framework):
 
 
 class Jax(Framework):
-    """XLA makes each call a graph within its own, and kernels of different graphs cannot overlap."""
-
-    compiler_options: Mapping[str, str] = {}
+    chains = True
 
     def array(self, tensor: Tensor) -> Array:
         import jax
@@ -93,7 +91,9 @@ class Jax(Framework):
     def compile(self, step: Step, weights: Weights, caches: list[Cache], batch: Batch) -> Repeat:
         import jax
 
-        jitted = jax.jit(step, donate_argnames="caches", compiler_options=dict(self.compiler_options))
+        from kernrt.jax import chain
+
+        jitted = jax.jit(chain(step) if self.chains else step, donate_argnames="caches")
 
         def advance() -> Outputs:
             outputs: Outputs = jitted(weights, caches, batch)
@@ -111,10 +111,10 @@ class Jax(Framework):
         return repeat
 
 
-class JaxWithoutGraph(Jax):
-    """XLA launches the kernels on its stream, where they overlap."""
+class JaxWithoutChain(Jax):
+    """XLA makes each call a graph within its own, and kernels of different graphs cannot overlap."""
 
-    compiler_options: Mapping[str, str] = {"xla_gpu_enable_command_buffer": ""}
+    chains = False
 
 
 def _numpy_dtype(tensor: Tensor) -> Any:

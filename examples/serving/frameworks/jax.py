@@ -5,6 +5,7 @@ from typing import Any
 import jax
 from numpy.typing import NDArray
 
+from kernrt.jax import chain
 from serving.frameworks.base import Array, Framework, Step
 
 
@@ -23,5 +24,5 @@ class Jax(Framework):
         return jax.device_put(values, jax.devices(self.device)[self._device_index])
 
     def compile(self, step: Step) -> Step:
-        jitted: Step = jax.jit(step, donate_argnames="caches", static_argnames="shape")
+        jitted: Step = jax.jit(chain(step), donate_argnames="caches", static_argnames="shape")
         return jitted
