@@ -18,8 +18,10 @@ class Linear(NamedTuple):
     scale: Array | None = None
     zero: Array | None = None
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, before: "Linear | None" = None) -> Array:
+        """The weight of the projection that follows is fetched while memory would be idle."""
         options = {"bias": self.bias, "weight_scale": self.scale, "out_dtype": x.dtype}
+        options["next_weight"] = before.weight if before else None
         if self.zero is not None:
             group_size = x.shape[-1] // self.zero.shape[-1]
             return kernrt.linear(x, self.weight, weight_zero=self.zero, block=(1, group_size), **options)

@@ -54,17 +54,20 @@ class Llama:
         x = kernrt.rmsnorm(residual, weights.layers[0].attention_norm, eps)
         # The norm that follows a layer is fused with that layer's last addition.
         next_norms = [layer.attention_norm for layer in weights.layers[1:]] + [weights.final_norm]
+        followers = [layer.qkv for layer in weights.layers[1:]] + [weights.head]
         updated = []
-        for layer, cache, next_norm in zip(weights.layers, caches, next_norms, strict=True):
-            qkv = layer.qkv(x).reshape(shape.tokens, -1, self.config.head_dim)
+        for layer, cache, next_norm, follower in zip(
+            weights.layers, caches, next_norms, followers, strict=True
+        ):
+            qkv = layer.qkv(x, before=layer.attention_out).reshape(shape.tokens, -1, self.config.head_dim)
             q, k_cache, v_cache = kernrt.rope_and_append(
                 qkv, None, None, batch.positions, cache.k, cache.v, batch.slots, **self.config.rope_options
             )
             updated.append(Cache(k_cache, v_cache))
             attended = plan.run(q, k_cache, v_cache, batch.page_table)
-            x = layer.attention_out(attended.reshape(shape.tokens, -1))
+            x = layer.attention_out(attended.reshape(shape.tokens, -1), before=layer.gate_up)
             x, residual = self.sum_and_add_rmsnorm(x, residual, layer.mlp_norm, eps)
-            x = layer.down(kernrt.silu_and_mul(layer.gate_up(x)))
+            x = layer.down(kernrt.silu_and_mul(layer.gate_up(x, before=layer.down)), before=follower)
             x, residual = self.sum_and_add_rmsnorm(x, residual, next_norm, eps)
 
         logits = weights.head(x if shape.is_decode else x[batch.last_rows])
