@@ -93,7 +93,11 @@ class Jax(Framework):
 
         from kernrt.jax import chain
 
-        jitted = jax.jit(chain(step) if self.chains else step, donate_argnames="caches")
+        jitted = jax.jit(
+            chain(step) if self.chains else step,
+            donate_argnames="caches",
+            compiler_options={"xla_gpu_graph_min_graph_size": 1},  # or a chain is too few calls for a graph
+        )
 
         def advance() -> Outputs:
             outputs: Outputs = jitted(weights, caches, batch)

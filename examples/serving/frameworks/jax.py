@@ -24,5 +24,10 @@ class Jax(Framework):
         return jax.device_put(values, jax.devices(self.device)[self._device_index])
 
     def compile(self, step: Step) -> Step:
-        jitted: Step = jax.jit(chain(step), donate_argnames="caches", static_argnames="shape")
+        jitted: Step = jax.jit(
+            chain(step),
+            donate_argnames="caches",
+            static_argnames="shape",
+            compiler_options={"xla_gpu_graph_min_graph_size": 1},  # or a chain is too few calls for a graph
+        )
         return jitted
