@@ -14,6 +14,7 @@ from kernrt.adapters._xla_call import Call, Step, run_steps, varying_axes, varyi
 class _Recording(NamedTuple):
     trace: Any
     calls: list[Call]
+    lone_forms: dict[Call, Callable[..., Any]]
     arrays: list[tuple[Sequence[Any], Sequence[Any]]]  # each call's operands and results
 
 
@@ -34,9 +35,12 @@ def _current_recording() -> _Recording | None:
     return recording if recording and recording.trace == jax.extend.core.get_opaque_trace_state() else None
 
 
-def record(call: Call, operands: Sequence[Any], results: Sequence[Any]) -> None:
+def record(
+    call: Call, lone_form: Callable[..., Any], operands: Sequence[Any], results: Sequence[Any]
+) -> None:
     if recording := _current_recording():
         recording.calls.append(call)
+        recording.lone_forms[call] = lone_form
         recording.arrays.append((operands, results))
 
 
@@ -44,10 +48,11 @@ def run_chained(function: Callable[[], Any]) -> Any:
     if _current_recording():
         return function()
     calls: list[Call] = []
+    lone_forms: dict[Call, Callable[..., Any]] = {}
 
     # Returning the calls' arrays tells which variables they are, whatever equations JAX makes of a call.
     def recorded() -> Any:
-        recording = _Recording(jax.extend.core.get_opaque_trace_state(), calls, [])
+        recording = _Recording(jax.extend.core.get_opaque_trace_state(), calls, lone_forms, [])
         token = _RECORDING.set(recording)
         try:
             return function(), recording.arrays
@@ -61,7 +66,7 @@ def run_chained(function: Callable[[], Any]) -> Any:
     call_variables = jax.tree.structure(call_shapes).unflatten(jaxpr.outvars[structure.num_leaves :])
     own_nodes = [_Node(call, *variables) for call, variables in zip(calls, call_variables, strict=True)]
     nodes = _needed(_in_order(jaxpr.eqns, own_nodes), outputs)
-    replay = _Replay(dict(zip(jaxpr.constvars, traced.consts, strict=True)))
+    replay = _Replay(dict(zip(jaxpr.constvars, traced.consts, strict=True)), lone_forms)
     return structure.unflatten(replay.run(nodes, outputs))
 
 
@@ -92,17 +97,59 @@ def _needed(nodes: Sequence[_Node], outputs: Sequence[Any]) -> list[_Node]:
 
 
 def _only_reshapes(equation: Any) -> bool:
-    if equation.primitive is jax.lax.broadcast_in_dim_p:
-        return bool(equation.invars[0].aval.size == equation.outvars[0].aval.size)
-    is_reshape = equation.primitive is jax.lax.reshape_p and equation.params["dimensions"] is None
-    return is_reshape or equation.primitive is jax.lax.squeeze_p
+    if equation.primitive not in (jax.lax.reshape_p, jax.lax.squeeze_p, jax.lax.broadcast_in_dim_p):
+        return False
+    source, result = equation.invars[0], equation.outvars[0].aval
+    transposes = equation.primitive is jax.lax.reshape_p and equation.params["dimensions"] is not None
+    is_variable = isinstance(source, jax.extend.core.Var)
+    return (
+        is_variable and source.aval.size == result.size and not transposes and not any(result.sharding.spec)
+    )
+
+
+def _merged(
+    steps: Sequence[Step],
+    given: Sequence[int],
+    wanted: Sequence[tuple[int, Any]],
+    lone_forms: dict[Call, Callable[..., Any]],
+) -> Any:
+    """A function from the `given` values to the `wanted` ones, each of its type."""
+
+    def run(*operands: Any) -> list[Any]:
+        results = run_steps(steps, dict(zip(given, operands, strict=True)), {number for number, _ in wanted})
+        return [
+            varying_over(varying_axes(kind), results[number].reshape(kind.shape)) for number, kind in wanted
+        ]
+
+    # Only the ops themselves know how to batch.
+    def run_apart(size: int, batched: Sequence[bool], *operands: Any) -> tuple[list[Any], list[bool]]:
+        arrays, is_batched = dict(zip(given, operands, strict=True)), dict(zip(given, batched, strict=True))
+
+        def shaped(number: int, shape: tuple[int, ...]) -> Any:
+            return arrays[number].reshape((size, *shape) if is_batched[number] else shape)
+
+        for step in steps:
+            axes = [0 if is_batched[number] else None for number in step.operands]
+            function = jax.vmap(lone_forms[step.call], tuple(axes)) if 0 in axes else lone_forms[step.call]
+            inputs = (shaped(number, step.call.signature[at].shape) for at, number in step.reads().items())
+            arrays.update(zip(step.results, function(*inputs), strict=True))
+            is_batched.update(dict.fromkeys(step.results, 0 in axes))
+        return [shaped(number, kind.shape) for number, kind in wanted], [
+            is_batched[number] for number, _ in wanted
+        ]
+
+    merged = jax.custom_batching.custom_vmap(run)
+    merged.def_vmap(run_apart)
+    return merged
 
 
 class _Replay:
     """Holds kernrt's calls back until something else needs one of their results."""
 
-    def __init__(self, arrays: dict[Any, Any]) -> None:
-        self._arrays = arrays
+    def __init__(self, arrays: dict[Any, Any], lone_forms: dict[Call, Callable[..., Any]]) -> None:
+        self._arrays, self._lone_forms = arrays, lone_forms
+        # What each reshaped variable came from. XLA would copy an updated operand that is also another.
+        self._origins: dict[Any, Any] = {}
         self._fresh_numbers = count()
         self._steps: list[Step] = []
         self._given: dict[int, Any] = {}
@@ -114,17 +161,16 @@ class _Replay:
         readers = [*(node.inputs for node in nodes), outputs]
         last_reads = {variable: at for at, atoms in enumerate(readers) for variable in _variables(atoms)}
         for at, node in enumerate(nodes):
-            waits = any(variable in self._pending for variable in _variables(node.inputs))
             if isinstance(node.work, Call):
                 self._hold_back(node)
-            elif waits and _only_reshapes(node.work):
-                self._pending[node.outputs[0]] = self._pending[node.inputs[0]]
+            elif _only_reshapes(node.work):
+                self._reshape(node.work)
             else:
-                if waits:
+                if any(variable in self._pending for variable in _variables(node.inputs)):
                     self._make_call(last_reads, at)
                 self._bind(node.work)
         self._make_call(last_reads, len(nodes))
-        return [self._read(atom) for atom in outputs]
+        return [jax.numpy.asarray(self._read(atom)) for atom in outputs]
 
     def _read(self, atom: Any) -> Any:
         return atom.val if isinstance(atom, jax.extend.core.Literal) else self._arrays[atom]
@@ -135,6 +181,7 @@ class _Replay:
         elif atom in self._pending:
             return self._pending[atom]
         else:
+            atom = self._origins.get(atom, atom)
             number = self._taken.setdefault(atom, next(self._fresh_numbers))
         self._given[number] = self._read(atom)
         return number
@@ -145,14 +192,23 @@ class _Replay:
         self._pending.update(zip(node.outputs, results, strict=True))
         self._steps.append(Step(node.work, operands, results))
 
+    def _reshape(self, equation: Any) -> None:
+        source, result = equation.invars[0], equation.outvars[0]
+        if source in self._pending:
+            self._pending[result] = self._pending[source]
+        else:
+            self._origins[result] = self._origins.get(source, source)
+            self._bind(equation)
+
     def _make_call(self, last_reads: dict[Any, int], now: int) -> None:
         if not self._steps:
             return
         wanted = {name: number for name, number in self._pending.items() if last_reads.get(name, -1) >= now}
-        results = run_steps(self._steps, self._given, set(wanted.values()))
-        for variable, number in wanted.items():
-            result = results[number].reshape(variable.aval.shape)
-            self._arrays[variable] = varying_over(varying_axes(variable.aval), result)
+        types = [(number, variable.aval) for variable, number in wanted.items()]
+        merged = _merged(self._steps, list(self._given), types, self._lone_forms)
+        self._arrays.update(zip(wanted, merged(*self._given.values()), strict=True))
+        origins = {number: variable for variable, number in wanted.items()}
+        self._origins.update({variable: origins[number] for variable, number in wanted.items()})
         self._steps, self._given, self._taken, self._pending = [], {}, {}, {}
 
     def _bind(self, equation: Any) -> None:

@@ -121,7 +121,7 @@ class _Buffers:
                 self.of_value[value] = self._add(spec.shape, spec.dtype) if is_wanted else self._borrow(size)
             elif source in self._given:
                 self.aliases[self.of_value[source]] = len(self.results)
-                self.of_value[value] = self._add(spec.shape, spec.dtype)
+                self.of_value[value] = self._add(np.shape(self._given[source]), spec.dtype)
             else:
                 self.of_value[value] = self.of_value[source]
         return self._borrow(step.call.scratch_bytes) if step.call.scratch_bytes else None

@@ -50,8 +50,9 @@ def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
     operands = [arg for arg, spec in zip(args, signature, strict=True) if is_operand(spec)]
     scratch_bytes = _check(op, signature, operands)
     checked = Call(op, _with_plain_options(op, signature), scratch_bytes)
-    results = _jitted(checked)(*operands)
-    record(checked, operands, results)
+    jitted = _jitted(checked)
+    results = jitted(*operands)
+    record(checked, jitted, operands, results)
     written = dict(zip(checked.result_positions, results, strict=True))
     return [written.get(position) for position in op.written_positions]
 

@@ -101,7 +101,7 @@ def random_program(seed):
                 case 3 | 4:
                     arrays += kernrt.add_rmsnorm(x, other, weight)
                 case 5:
-                    arrays.append(x.reshape(2, 2, 64).reshape(4, 64))
+                    arrays.append(x.reshape(2, 2, 64).reshape(1, 4, 64).squeeze(0))
                 case 6:
                     arrays.append(x[::-1])
         return [array for array in arrays[:-1] if rng.random() < 0.2], arrays[-1]
@@ -173,6 +173,49 @@ def test_inside_and_outside_of_other_transforms(backend, rng):
             assert_same(backend, [jax.jit(function)(x, weight)], [expected])
     assert custom_calls(scanned(chain(mlp)), x, weight) == 1
     assert custom_calls(chain(lambda x, weight: mlp(chain(mlp)(x, weight), weight)), x, weight) == 1
+
+
+@on_jax
+def test_vmap_batches_each_op_as_it_would_alone(backend, rng):
+    def function(x, matrix):
+        return kernrt.linear(kernrt.linear(x, matrix).reshape(2, 128), matrix[:, :128]), kernrt.silu_and_mul(
+            matrix
+        )
+
+    args = [backend.array(normal(rng, shape, "float16")) for shape in ((40, 1, 512), (256, 512))]
+    results = (jax.vmap(jax.jit(each), (0, None), (0, None))(*args) for each in (chain(function), function))
+    assert_same(backend, *results)
+
+
+@on_jax
+def test_reading_a_reshaped_array_before_its_update_copies_nothing(backend):
+    def function(x, row):
+        read = kernrt.linear(row, x.reshape(1024, 512))
+        return kernrt.add_rmsnorm(kernrt.rmsnorm(x, read[0]), x, read[0])
+
+    args = (backend.array(np.ones(shape, np.float16)) for shape in ((512, 1024), (1, 512)))
+    compiled = jax.jit(chain(function), donate_argnums=0).lower(*args).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 1 << 19
+
+
+def test_a_reshape_keeps_its_sharding(rng):
+    mesh = jax.make_mesh((2,), ("shard",), (jax.sharding.AxisType.Explicit,), devices=jax.devices("cpu")[:2])
+
+    def function(x, weight):
+        return kernrt.rmsnorm(x, weight).reshape(2, 2, 64, out_sharding=P("shard"))
+
+    with jax.set_mesh(mesh):
+        arrays = normal(rng, (4, 64), "float16"), normal(rng, 64, "float16")
+        assert jax.typeof(jax.jit(chain(function))(*arrays)) == jax.typeof(jax.jit(function)(*arrays))
+
+
+def test_constant_results_are_jax_arrays_as_from_jit():
+    def constants():
+        return jax.numpy.array([1, 2, 3]), jax.numpy.int32(0), 1.0, np.ones(2)
+
+    results = chain(constants)()
+    assert all(isinstance(result, jax.Array) for result in results)
+    assert list(map(jax.typeof, results)) == list(map(jax.typeof, jax.jit(constants)()))
 
 
 def test_shard_map_knows_which_results_vary(rng):

@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 def chain(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
     """Return `function` with its consecutive kernrt ops as one XLA call, in which their kernels can overlap.
 
-    The results have the same bits. Use it inside `jax.jit`, and inside any `scan`, `vmap` or `shard_map`:
+    The results have the same bits. Use it inside `jax.jit`, and inside any `scan` or `shard_map`:
     it does not look into those. A JAX operation on an op's result ends a chain, unless it only reshapes.
 
     Args:
