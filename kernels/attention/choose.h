@@ -34,7 +34,10 @@ inline Config choose_for_sms(const Shape& shape, int32_t sms, int32_t shared_byt
   int32_t heads_per_cta = 1;
   // Neighbouring heads make longer runs for memory, but more pieces to merge.
   const bool verifies = shape.max_qo_len > 1 && shape.max_request_rows() <= 64;
-  const bool pairs_heads = int64_t{shape.batch} * shape.kv_heads >= 512 && !verifies;
+  const int64_t all_heads = int64_t{shape.batch} * shape.kv_heads;
+  const bool has_short_runs =
+      dim * size_of(shape.kv_dtype) <= 128 && all_heads * shape.max_keys_read() >= 1 << 19;
+  const bool pairs_heads = all_heads >= (has_short_runs ? 128 : 512) && !verifies;
   const int32_t wanted_heads = overrides.heads_per_cta > 0 ? overrides.heads_per_cta : pairs_heads ? 2 : 1;
   while (2 * heads_per_cta <= lesser(wanted_heads, warps) && shape.kv_heads % (2 * heads_per_cta) == 0) {
     heads_per_cta *= 2;

@@ -67,12 +67,13 @@ __device__ WorkItem prefetch_first_keys(const RunParams& params, const WarpRole&
       item.row_begin != 0 || request.q_begin < 0 || request.q_begin > params.tokens) {
     return idle_item();
   }
-  constexpr int kPrefetchedSteps = 2;  // of all CTAs together, a third of L2
+  // One step: the copies would queue behind a second.
+  static_assert(kKeys <= kWarpSize);
+  const int key = item.key_begin + role.first_key + lane_id();
   const KeyFinder<false, Via::kL2> finder(params, item);
-  for (int at = lane_id(); at < kPrefetchedSteps * kKeys; at += kWarpSize) {
-    const int key = item.key_begin + at / kKeys * params.config.short_step + role.first_key + at % kKeys;
-    const KeyPlace place = finder.look_up(params, key, key < item.key_end).checked(params.table);
-    if (place.slot < 0) continue;
+  const KeyPlace place =
+      finder.look_up(params, key, lane_id() < kKeys && key < item.key_end).checked(params.table);
+  if (place.slot >= 0) {
     prefetch_row<Head::KeyTile::kRowBytes>(params.k.at(place, role.head), params.k.row_bytes);
     prefetch_row<Head::ValueTile::kRowBytes>(params.v.at(place, role.head), params.v.row_bytes);
   }
