@@ -151,6 +151,37 @@ def test_two_streams_run_one_plan_at_once(backend, streams):
     assert_two_streams_equal_one(backend, streams, 100, batches[0].outputs(fill=7)["out"], call)
 
 
+@pytest.mark.parametrize("tokens", [1, 48, 100])
+def test_kernels_that_start_early_still_follow_all_before_them(backend, streams, rng, tokens):
+    """Behind a long product, several small kernels are on the GPU at once."""
+    slow, fast = (normal(rng, (1024, depth), "bfloat16") for depth in (32768, 1024))
+    slow, weight = backend.array(slow), backend.array(normal(rng, 1024, "bfloat16"))
+    fast, fast_scale = kernrt.quantize(backend.array(fast), E4M3)
+    x, *inputs = (backend.array(normal(rng, (tokens, 32768), "bfloat16")) for _ in range(4))
+    positions = backend.array(np.arange(tokens, dtype=np.int32))
+    caches = [backend.array(normal(rng, (7, 16, 2, 128), "bfloat16")) for _ in "kv"]
+
+    def layer(x, pause=lambda: None):
+        for op in (
+            lambda x: kernrt.linear(x, slow),
+            lambda x: kernrt.rmsnorm(x, weight).reshape(tokens, 8, 128),
+            lambda x: kernrt.rope_and_append(x, None, None, positions, *caches, positions)[0],
+            lambda x: kernrt.quantize(x.reshape(tokens, 512), E4M3),
+            lambda x: kernrt.linear(x[0], fast[:, :512], x_scale=x[1], weight_scale=fast_scale),
+        ):
+            x = op(x)
+            pause()
+        return x
+
+    expected = [backend.float64(layer(each, streams.synchronize)) for each in inputs]
+    replay, out = streams.capture(lambda: layer(x))
+    for turn in range(12):
+        streams.copy(x, inputs[turn % 3])
+        replay()
+        streams.synchronize()
+        np.testing.assert_array_equal(backend.float64(out), expected[turn % 3])
+
+
 def replay_with_other_lengths(name):
     backend, streams = PRESENT[name], STREAMS[name]()
     prefill = [([128] * 4, [32] * 4), ([1, 17, 900, 9000], [1, 1, 1, 125]), ([0, 3000, 5, 40], [2, 1, 5, 0])]

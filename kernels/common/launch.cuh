@@ -81,6 +81,9 @@ struct LaunchShape {
   int shared_bytes = 0;                  // dynamic
   dim3 cluster = 1;                      // up to 8 CTAs; sm_90 and later
   int most_shared_bytes = shared_bytes;  // above 48 KB, the same at every launch of a kernel
+  // An SM divides its memory between L1 and CTAs only while it is empty. So without this, a small kernel
+  // keeps a successor that starts early off its SMs, and crowds it onto the others.
+  bool leaves_room = false;
 };
 
 // An empty grid launches nothing.
@@ -97,7 +100,7 @@ void launch(const LaunchShape& shape, const Stream& stream, const Args&... args)
     prepared_gpus |= gpu_bit;
   }
 
-  cudaLaunchAttribute attributes[2];
+  cudaLaunchAttribute attributes[3];
   unsigned count = 0;
   if (stream.gpu.arch >= 90) {
     attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
@@ -106,6 +109,10 @@ void launch(const LaunchShape& shape, const Stream& stream, const Args&... args)
   if (shape.cluster.x * shape.cluster.y * shape.cluster.z > 1) {
     attributes[count].id = cudaLaunchAttributeClusterDimension;
     attributes[count++].val.clusterDim = {shape.cluster.x, shape.cluster.y, shape.cluster.z};
+  }
+  if (shape.leaves_room && stream.gpu.arch >= 90) {
+    attributes[count].id = cudaLaunchAttributePreferredSharedMemoryCarveout;
+    attributes[count++].val.sharedMemCarveout = cudaSharedmemCarveoutMaxShared;
   }
   const cudaLaunchConfig_t config{
       .gridDim = shape.grid,

@@ -164,13 +164,15 @@ inline constexpr int kMostRegisters = kPacks == 1   ? 32
 
 template <class Source, class Sink, int kPacks>
 __global__ void __maxnreg__(kMostRegisters<kPacks>)
-    hold_rows(RowShape shape, uint32_t early_rows, const __grid_constant__ typename Source::Params from,
+    hold_rows(RowShape shape, uint32_t early_rows, bool releases_early,
+              const __grid_constant__ typename Source::Params from,
               const __grid_constant__ typename Sink::Params to) {
   using T = typename Source::Element;
   const uint32_t row = this_row();
   const HeldSpans<T, kPacks> spans{row < shape.rows ? static_cast<int>(shape.width) : 0};
   Source source(from, row);
   Sink sink(to, row, row < shape.rows);
+  if (releases_early) let_successor_start();
   // L2 stays coherent with what the predecessor writes later.
   if (row < early_rows && threadIdx.x % (kPrefetchBytes / kPackBytes) == 0) {
     spans.for_each([&](int, WholeSpan span) {
@@ -231,12 +233,13 @@ __global__ void __launch_bounds__(kMaxRowLanes)
 template <class Source, class Sink, int... kPacks>
 void launch_rows(const RowShape& shape, const RowLaunch& config, const Stream& stream,
                  const typename Source::Params& from, const typename Sink::Params& to) {
-  const LaunchShape grid = launch_shape(config.tiling);
+  LaunchShape grid = launch_shape(config.tiling);
   if (config.held_packs == 0) return launch<stream_rows<Source, Sink>>(grid, stream, shape, from, to);
+  grid.leaves_room = config.leaves_room;
   const uint32_t early_rows = prefetched_rows(config.tiling, stream.gpu);
   const auto launch_if_chosen = [&]<int kHeld>() {
     if (config.held_packs != kHeld) return;
-    launch<hold_rows<Source, Sink, kHeld>>(grid, stream, shape, early_rows, from, to);
+    launch<hold_rows<Source, Sink, kHeld>>(grid, stream, shape, early_rows, config.releases_early, from, to);
   };
   (launch_if_chosen.template operator()<kPacks>(), ...);
 }

@@ -9,7 +9,6 @@ inline constexpr int kMaxRowLanes = 1024;
 // Wider rows are streamed, since a kernel that holds its packs counts columns in 32 bits.
 inline constexpr int64_t kMaxHeldWidth = 1 << 29;
 // The first rows are fetched into L2 while the predecessor runs: those of this many threads for each SM.
-
 inline constexpr int kPrefetchingThreadsPerSm = 2048;
 
 struct RowShape {
@@ -26,6 +25,10 @@ struct RowShape {
 struct RowLaunch {
   RowTiling tiling;
   int held_packs;  // by each thread in registers, or 0 if each pass reads the row again
+  // It lets its successor start before its own wait, so that a product can prefetch under the kernel before
+  // it.
+  bool releases_early = false;
+  bool leaves_room = false;  // as in LaunchShape
 };
 
 inline int32_t prefetched_rows(const RowTiling& tiling, const Gpu& gpu) {

@@ -10,6 +10,9 @@
 namespace kernrt {
 
 inline constexpr int kRowCtaThreads = 256;
+// Of a decode step, where the time between kernels counts. Above the first, products take two tiles of
+// tokens.
+inline constexpr int kFewTokens = 64, kMostDecodedTokens = 256;
 
 struct RowTiling {
   int lanes;  // threads along a row in one CTA: whole warps, or a power of two that divides one

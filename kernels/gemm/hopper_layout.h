@@ -161,7 +161,7 @@ inline Prefetches plan_prefetches(const HopperConfig& config, const Params& para
     // Larger weights measured slower with it. So did int4, which its instructions bound.
     if (all_bytes <= 128 * kMegabyte && !is_int4)
       prefetches.own_rounds = rounds_for(16 * kMegabyte, prefetches.own);
-    prefetches.next_rounds = rounds_for(8 * kMegabyte, prefetches.next);
+    prefetches.next_rounds = rounds_for((params.tokens <= 4 ? 16 : 8) * kMegabyte, prefetches.next);
     prefetches.pace = static_cast<int32_t>(round_bytes / kBytesPerCycle);
   }
   if (params.tokens <= 128) prefetches.last_rounds = rounds_for(6 * kMegabyte, prefetches.next);

@@ -60,6 +60,9 @@ __global__ void __launch_bounds__(kMaxCtaThreads, kMinCtasPerSm)
   __shared__ Rotations rotations;
   __shared__ float warp_sums[kHeads][kMaxCtaThreads / kWarpSize];
   const rope::Angles& angles = args.angles;
+  // Attention can then prefetch while the product before this ends. With fewer tokens that measured no
+  // faster.
+  if (args.tokens > kFewTokens && args.tokens <= kMostDecodedTokens) let_successor_start();
 
   const uint32_t token = blockIdx.z * gridDim.y + blockIdx.y;
   const int lane = threadIdx.x, pair = threadIdx.y * blockDim.x + lane;

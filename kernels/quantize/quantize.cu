@@ -61,7 +61,9 @@ void run_cuda(const Params<Rows>& params, const Stream& stream) {
       launch<find_partial_maxima<T, kSize>>(grid, stream, sweep, params.target.partial_maxima, params.input);
     });
   }
-  const Config config = choose(shape, params.target, stream.gpu);
+  Config config = choose(shape, params.target, stream.gpu);
+  // In a decode step it stands between attention and a product, which can then start as attention ends.
+  config.launch.releases_early = shape.rows <= kMostDecodedTokens;
   dispatch_float(shape.dtype, [&]<class T>() { launch_quantiser<PlainSource<T>>(params, config, stream); });
 }
 
