@@ -22,7 +22,10 @@ void for_useful_widths(const Params& params, const TileShape& shape, Consider co
                shape.max_width));
   }
   const int32_t widest = lesser(fitting_width(tokens, coarse), shape.max_width);
-  const int32_t least = lesser(widest, tokens > 1024 ? shape.max_width / 2 : 48), step = coarse ? 64 : 16;
+  const int32_t narrowest = tokens > 1024                                    ? shape.max_width / 2
+                            : tokens <= 64 && !has_step_scales(shape.method) ? (tokens <= 32 ? 16 : 32)
+                                                                             : 48;
+  const int32_t least = lesser(widest, narrowest), step = coarse ? 64 : 16;
   for (int32_t width = widest; width >= least; width -= step) {
     if (width <= step || ceil_div(tokens, width) < ceil_div(tokens, width - step)) consider(width);
   }
@@ -65,6 +68,7 @@ inline Choice best_choice(const Params& params, const Gpu& gpu) {
           const bool fits = split * pair <= kMaxCluster && split <= count_steps(params) &&
                             tiles * split <= gpu.sm_count * shape.ctas_per_sm;
           if (split > 1 && !(may_split && fits)) break;
+          if (split > 1 && width <= 16 && token_tiles > 1) break;  // it measured slower than one tile
           const Choice choice{tile, width, split, sharing};
           if (const float time = estimate_time(params, gpu, choice); time < least_time)
             best = choice, least_time = time;
@@ -100,8 +104,10 @@ inline Choice remembered_choice(const Params& params, const Gpu& gpu) {
 // Another product follows a gated one at once. Under narrow tiles its CTAs start early, and evenly spread.
 inline std::optional<Choice> choice_before_a_product(const Params& params) {
   if (params.indptr || params.blocked || params.tokens > 128) return {};
-  if (params.tokens <= 64) return Choice{TileClass::kNarrow64, params.tokens};
-  return Choice{TileClass::kNarrow128, ceil_div(params.tokens, 2), 1, Sharing::kWeights};
+  if (params.tokens <= (is_16bit(params.x.element) ? 32 : 64))
+    return Choice{TileClass::kNarrow64, params.tokens};
+  const TileClass tile = params.tokens <= 64 ? TileClass::kNarrow64 : TileClass::kNarrow128;
+  return Choice{tile, ceil_div(params.tokens, 2), 1, Sharing::kWeights};
 }
 
 inline Choice possible_choice(const Params& params, const Gpu& gpu, bool gated) {

@@ -24,6 +24,9 @@ inline constexpr float kRowsGain = 1.02f, kThrottling = 0.158f, kIdling = 0.481f
 inline constexpr float kCrowding = 0.778f, kClusterCrowding = 0.897f;
 // In a model, clusters that leave half the places empty gather on the SMs that the launch before frees first.
 inline constexpr float kGathering = 0.04f;
+// With dozens of tokens: so do narrow CTAs without clusters, and memory is slower for more rows at once, and
+// for all but a pair that halves the tokens.
+inline constexpr float kGatheringUnsplit = 0.06f, kManyRows = 0.04f, kUnhalved = 0.02f;
 inline constexpr float kSmRate = 157.0f, kL2Rate = 14800.0f, kMemoryRate = 3440.0f, kLatency = 0.387f;
 inline constexpr float kWideStart = 0.102f, kPairing = 0.101f, kFillingGain = 1.09f, kWideSplitGain = 0.203f;
 inline constexpr float kStoring = 1.18f, kEachStaged = 3.97e-05f;
@@ -73,6 +76,13 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
   const bool gathers = shape.ctas_per_sm > 1 && choice.split > 1 && ctas <= gpu.sm_count && tokens <= 64 &&
                        method != Method::kDequantised;
 
+  float hindrance = gathers ? kGathering : 0.f;
+  if (tokens > 16 && tokens <= 192 && !params.indptr && !has_step_scales(method)) {
+    if (shape.ctas_per_sm > 1 && choice.split == 1 && ctas <= gpu.sm_count) hindrance += kGatheringUnsplit;
+    if (ctas / (choice.split * token_pair) * columns > 16384) hindrance += kManyRows;
+    if (token_units > 1 || token_pair == 1) hindrance += kUnhalved;
+  }
+
   // Bounds that are nearly equal hinder each other.
   const float bounds[] = {
       steps * shape.bands *
@@ -81,7 +91,7 @@ inline float estimate_time(const Params& params, const Gpu& gpu, const Choice& c
       steps * ctas * (weight_kb / token_pair * rereading + token_kb / column_pair) / kL2Rate,
       steps * kLatency * rereading / stages,
       memory_kb / kMemoryRate *
-          (1.f + kIdling * (1.f - busy) * (1.f - busy) + (gathers ? kGathering : 0.f) +
+          (1.f + kIdling * (1.f - busy) * (1.f - busy) + hindrance +
            (ctas > gpu.sm_count ? kUneven * (2.f - ctas / gpu.sm_count) : 0.f)),
   };
   float fourth_powers = 0.f;
