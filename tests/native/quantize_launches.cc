@@ -11,7 +11,8 @@ using namespace kernrt::quantize;
 constexpr Gpu kH100{.arch = 90, .sm_count = 132};
 
 void expect_sound(const Config& config, const RowShape& shape, const Target& target) {
-  const auto& [tiling, held] = config.launch;
+  const RowTiling& tiling = config.launch.tiling;
+  const int held = config.launch.held_packs;
   const Teams& teams = config.teams;
   const int threads = tiling.lanes * tiling.rows_per_cta;
   EXPECT(threads > 0 && threads <= kMaxRowLanes && threads % 32 == 0);
