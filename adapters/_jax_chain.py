@@ -3,18 +3,19 @@
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
-import jax.extend
 
 from kernrt.adapters._xla_call import Call, Step, run_steps, varying_axes, varying_over
+
+# Gives the function that makes a call by itself.
+LoneForm: TypeAlias = Callable[[Call], Callable[..., Any]]
 
 
 class _Recording(NamedTuple):
     trace: Any
     calls: list[Call]
-    lone_forms: dict[Call, Callable[..., Any]]
     arrays: list[tuple[Sequence[Any], Sequence[Any]]]  # each call's operands and results
 
 
@@ -35,24 +36,22 @@ def _current_recording() -> _Recording | None:
     return recording if recording and recording.trace == jax.extend.core.get_opaque_trace_state() else None
 
 
-def record(
-    call: Call, lone_form: Callable[..., Any], operands: Sequence[Any], results: Sequence[Any]
-) -> None:
+def record(call: Call, operands: Sequence[Any], results: Sequence[Any]) -> None:
     if recording := _current_recording():
         recording.calls.append(call)
-        recording.lone_forms[call] = lone_form
         recording.arrays.append((operands, results))
 
 
-def run_chained(function: Callable[[], Any]) -> Any:
+def trace_and_replay(function: Callable[[], Any], lone_form: LoneForm) -> Any:
+    import jax.extend  # here, since it would add 30 ms to every JAX program's first op
+
     if _current_recording():
         return function()
     calls: list[Call] = []
-    lone_forms: dict[Call, Callable[..., Any]] = {}
 
     # Returning the calls' arrays tells which variables they are, whatever equations JAX makes of a call.
     def recorded() -> Any:
-        recording = _Recording(jax.extend.core.get_opaque_trace_state(), calls, lone_forms, [])
+        recording = _Recording(jax.extend.core.get_opaque_trace_state(), calls, [])
         token = _RECORDING.set(recording)
         try:
             return function(), recording.arrays
@@ -66,7 +65,7 @@ def run_chained(function: Callable[[], Any]) -> Any:
     call_variables = jax.tree.structure(call_shapes).unflatten(jaxpr.outvars[structure.num_leaves :])
     own_nodes = [_Node(call, *variables) for call, variables in zip(calls, call_variables, strict=True)]
     nodes = _needed(_in_order(jaxpr.eqns, own_nodes), outputs)
-    replay = _Replay(dict(zip(jaxpr.constvars, traced.consts, strict=True)), lone_forms)
+    replay = _Replay(dict(zip(jaxpr.constvars, traced.consts, strict=True)), lone_form)
     return structure.unflatten(replay.run(nodes, outputs))
 
 
@@ -111,7 +110,7 @@ def _merged(
     steps: Sequence[Step],
     given: Sequence[int],
     wanted: Sequence[tuple[int, Any]],
-    lone_forms: dict[Call, Callable[..., Any]],
+    lone_form: LoneForm,
 ) -> Any:
     """A function from the `given` values to the `wanted` ones, each of its type."""
 
@@ -130,13 +129,13 @@ def _merged(
 
         for step in steps:
             axes = [0 if is_batched[number] else None for number in step.operands]
-            function = jax.vmap(lone_forms[step.call], tuple(axes)) if 0 in axes else lone_forms[step.call]
+            alone = lone_form(step.call)
+            function = jax.vmap(alone, tuple(axes)) if 0 in axes else alone
             inputs = (shaped(number, step.call.signature[at].shape) for at, number in step.reads().items())
             arrays.update(zip(step.results, function(*inputs), strict=True))
             is_batched.update(dict.fromkeys(step.results, 0 in axes))
-        return [shaped(number, kind.shape) for number, kind in wanted], [
-            is_batched[number] for number, _ in wanted
-        ]
+        results = [shaped(number, kind.shape) for number, kind in wanted]
+        return results, [is_batched[number] for number, _ in wanted]
 
     merged = jax.custom_batching.custom_vmap(run)
     merged.def_vmap(run_apart)
@@ -146,8 +145,8 @@ def _merged(
 class _Replay:
     """Holds kernrt's calls back until something else needs one of their results."""
 
-    def __init__(self, arrays: dict[Any, Any], lone_forms: dict[Call, Callable[..., Any]]) -> None:
-        self._arrays, self._lone_forms = arrays, lone_forms
+    def __init__(self, arrays: dict[Any, Any], lone_form: LoneForm) -> None:
+        self._arrays, self._lone_form = arrays, lone_form
         # What each reshaped variable came from. XLA would copy an updated operand that is also another.
         self._origins: dict[Any, Any] = {}
         self._fresh_numbers = count()
@@ -205,7 +204,7 @@ class _Replay:
             return
         wanted = {name: number for name, number in self._pending.items() if last_reads.get(name, -1) >= now}
         types = [(number, variable.aval) for variable, number in wanted.items()]
-        merged = _merged(self._steps, list(self._given), types, self._lone_forms)
+        merged = _merged(self._steps, list(self._given), types, self._lone_form)
         self._arrays.update(zip(wanted, merged(*self._given.values()), strict=True))
         origins = {number: variable for variable, number in wanted.items()}
         self._origins.update({variable: origins[number] for variable, number in wanted.items()})

@@ -11,11 +11,9 @@ import numpy as np
 from kernrt._declarations import Declaration, Fresh, Handle
 from kernrt._library import LIBRARY, native
 from kernrt.adapters._dtypes import dlpack_dtype
-from kernrt.adapters._jax_chain import record, run_chained
+from kernrt.adapters._jax_chain import record, trace_and_replay
 from kernrt.adapters._versions import require
 from kernrt.adapters._xla_call import Call, Spec, Step, is_operand, run_steps, varying_axes, varying_over
-
-__all__ = ["call", "run_chained"]
 
 require("JAX", jax.__version__, oldest=(0, 10))
 
@@ -50,11 +48,14 @@ def call(op: Declaration, args: tuple[Any, ...]) -> list[Any]:
     operands = [arg for arg, spec in zip(args, signature, strict=True) if is_operand(spec)]
     scratch_bytes = _check(op, signature, operands)
     checked = Call(op, _with_plain_options(op, signature), scratch_bytes)
-    jitted = _jitted(checked)
-    results = jitted(*operands)
-    record(checked, jitted, operands, results)
+    results = _jitted(checked)(*operands)
+    record(checked, operands, results)
     written = dict(zip(checked.result_positions, results, strict=True))
     return [written.get(position) for position in op.written_positions]
+
+
+def run_chained(function: Callable[[], Any]) -> Any:
+    return trace_and_replay(function, _jitted)
 
 
 def _without_values(op: Declaration, position: int, arg: Any) -> Any:

@@ -1,7 +1,7 @@
 // The XLA FFI handler that serves every op. One custom call makes a series of calls, by two attributes that
 // adapters/_xla_call.py writes:
-//   program  for each call its TVM-FFI global's name, the number of its arguments, and each one's Kind and
-//   words texts    the names and the string arguments, each ended by a newline
+//   program  for each call: its TVM-FFI global's name, the count of arguments, and each one's Kind and words
+//   texts    the names and the string arguments, each ended by a newline
 #include <tvm/ffi/c_api.h>
 #include <tvm/ffi/extra/c_env_api.h>
 

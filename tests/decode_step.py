@@ -1,5 +1,7 @@
 """One layer's decode step, as an engine writes it, for the tests of compilers and transforms."""
 
+import re
+
 import numpy as np
 
 import kernrt
@@ -45,6 +47,12 @@ def assert_same(backend, results, expected):
 def assert_equals_eager(backend, results, kv_lens):
     assert np.isfinite(backend.float64(results[0])).all()
     assert_same(backend, results, step(*map(backend.array, step_inputs(kv_lens).values())))
+
+
+def assert_xla_copies_no_cache(text):
+    """`text` is that of a compiled step."""
+    producers = re.findall(rf"= bf16\[{','.join(map(str, CACHE_SHAPE))}\]\S* ([\w-]+)\(", text)
+    assert set(producers) - {"bitcast"} == {"parameter", "get-tuple-element"}
 
 
 def fp8_step(page_indptr, last_page_len, page_table, qo_indptr, parts, lses, k_cache, v_cache, scales):

@@ -11,9 +11,9 @@ from attention_batches import Batch, moved
 from backends import Backend, Jax, normal, on
 from decode_step import (
     ATTENTION,
-    CACHE_SHAPE,
     assert_equals_eager,
     assert_same,
+    assert_xla_copies_no_cache,
     fp8_step,
     fp8_step_inputs,
     step,
@@ -47,8 +47,7 @@ def test_a_step_compiles_once_and_copies_no_cache(backend):
         assert [cache.unsafe_buffer_pointer() for cache in results[1:]] == addresses
         assert_equals_eager(backend, results, kv_lens)
     assert len(traces) == 1
-    producers = re.findall(rf"= bf16\[{','.join(map(str, CACHE_SHAPE))}\]\S* ([\w-]+)\(", text)
-    assert set(producers) - {"bitcast"} == {"parameter", "get-tuple-element"}
+    assert_xla_copies_no_cache(text)
 
 
 @on_jax

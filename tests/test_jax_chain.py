@@ -1,7 +1,5 @@
 """kernrt.jax.chain: the same bits from fewer custom calls."""
 
-import re
-
 import numpy as np
 import pytest
 
@@ -10,9 +8,9 @@ import kernrt
 from attention_batches import moved
 from backends import Backend, Jax, normal, on
 from decode_step import (
-    CACHE_SHAPE,
     assert_equals_eager,
     assert_same,
+    assert_xla_copies_no_cache,
     fp8_step,
     fp8_step_inputs,
     step,
@@ -73,8 +71,7 @@ def test_a_step_copies_no_cache(backend):
         results = jitted(**inputs)
         assert [cache.unsafe_buffer_pointer() for cache in results[1:]] == addresses
         assert_equals_eager(backend, results, kv_lens)
-    producers = re.findall(rf"= bf16\[{','.join(map(str, CACHE_SHAPE))}\]\S* ([\w-]+)\(", text)
-    assert set(producers) - {"bitcast"} == {"parameter", "get-tuple-element"}
+    assert_xla_copies_no_cache(text)
 
 
 @on_jax
